@@ -1,0 +1,62 @@
+"""Readable, fast, pure-PyTorch models for spoken language understanding."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .errors import AudioError, CheckpointError, ManifestError, ZooError
+
+if TYPE_CHECKING:
+    from . import audio, layers, models, runtime
+    from .audio import Segment
+    from .checkpoint import convert, load, save
+    from .decoding.ctc import Transcript, Word
+    from .tasks.asr import ASR
+    from .tasks.features import Features
+    from .vocabulary import Vocabulary
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ASR",
+    "AudioError",
+    "CheckpointError",
+    "Features",
+    "ManifestError",
+    "Segment",
+    "Transcript",
+    "Vocabulary",
+    "Word",
+    "ZooError",
+    "audio",
+    "convert",
+    "layers",
+    "load",
+    "models",
+    "runtime",
+    "save",
+]
+
+# Names are imported on first use, so that the models need only torch and `zoo --help` not even that.
+_HOMES = {
+    "ASR": "tasks.asr",
+    "Features": "tasks.features",
+    "Segment": "audio",
+    "Transcript": "decoding.ctc",
+    "Vocabulary": "vocabulary",
+    "Word": "decoding.ctc",
+    "convert": "checkpoint",
+    "load": "checkpoint",
+    "save": "checkpoint",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+    if name in __all__:
+        return import_module(f".{name}", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,29 @@
+"""Errors that bad input causes. Each message is one line that names the culprit and the cause."""
+
+
+class ZooError(ValueError):
+    """Something the caller can put right, as opposed to a bug of ours."""
+
+    def __str__(self) -> str:
+        # File names and other libraries' messages may hold line breaks.
+        return " ".join(super().__str__().splitlines())
+
+
+class AudioError(ZooError):
+    """A recording that cannot be read."""
+
+    results: list[object]
+    """Set by a call on a list, which finishes its other inputs first: a result or an error for each."""
+
+
+class CheckpointError(ZooError):
+    """A model that cannot be found, converted, loaded or saved."""
+
+
+class ManifestError(ZooError):
+    """A list of recordings that cannot be read."""
+
+
+def reason(error: BaseException) -> str:
+    """What went wrong, without the error number and file name that system errors add."""
+    return getattr(error, "strerror", None) or str(error).strip().partition("\n")[0] or type(error).__name__

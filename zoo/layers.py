@@ -1,0 +1,156 @@
+"""The blocks that the models share.
+
+Tensors are batch first and channels last: B utterances, T frames, C or D channels, H heads.
+Utterances are padded at the end, and a mask is True where there is real input.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def length_mask(lengths: Tensor, size: int) -> Tensor:
+    """[B] -> [B, size], True within each length."""
+    return torch.arange(size, device=lengths.device) < lengths[:, None]
+
+
+def centre(x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    """[B, T, C] less each channel's mean over its utterance, with zero padding; and the variances [B, 1, C]."""
+    padding = ~length_mask(lengths, x.shape[1])[..., None]  # [B, T, 1]
+    count = lengths.clamp(min=1)[:, None, None]
+    # Sums over a whole utterance overflow in half precision.
+    x = x.to(torch.promote_types(x.dtype, torch.float32)).masked_fill(padding, 0)
+    x = x.sub_(x.sum(1, keepdim=True) / count).masked_fill_(padding, 0)  # in place, as x can be huge
+    return x, x.square().sum(1, keepdim=True) / count
+
+
+class UtteranceNorm(nn.Module):
+    """A group norm with one group per channel that, unlike `nn.GroupNorm`, is blind to padding."""
+
+    def __init__(self, channels: int, eps: float = 1e-5) -> None:
+        super().__init__()
+        self.eps = eps
+        self.weight = nn.Parameter(torch.ones(channels))
+        self.bias = nn.Parameter(torch.zeros(channels))
+
+    def forward(self, x: Tensor, lengths: Tensor) -> Tensor:
+        centred, variance = centre(x, lengths)
+        return torch.addcmul(self.bias, centred, self.weight * torch.rsqrt(variance + self.eps)).to(x.dtype)
+
+    def extra_repr(self) -> str:
+        return f"{len(self.weight)}, eps={self.eps}"
+
+
+class Conv1d(nn.Conv1d):
+    """`nn.Conv1d` over [B, T, C]."""
+
+    def kernel(self) -> Tensor:
+        return self.weight
+
+    def forward(self, x: Tensor) -> Tensor:
+        # Only the 2-D convolution has channels-last kernels, which are up to three times as fast.
+        image = x[:, None].permute(0, 3, 1, 2)  # [B, C, 1, T], a view
+        kernel = self.kernel()[:, :, None].to(memory_format=torch.channels_last)
+        stride, padding, dilation = (1, *self.stride), (0, *self.padding), (1, *self.dilation)
+        y = F.conv2d(image, kernel, self.bias, stride, padding, dilation, self.groups)
+        return y[:, :, 0].mT  # [B, T', C']
+
+    def output_lengths(self, lengths: Tensor) -> Tensor:
+        reach = self.dilation[0] * (self.kernel_size[0] - 1) + 1
+        return ((lengths + 2 * int(self.padding[0]) - reach) // self.stride[0] + 1).clamp(min=0)
+
+
+class WeightNormConv1d(Conv1d):
+    """`weight` gives each tap's direction and `gain` its norm (Salimans and Kingma, 2016)."""
+
+    def __init__(self, channels: int, kernel_size: int, *, padding: int, groups: int) -> None:
+        super().__init__(channels, channels, kernel_size, padding=padding, groups=groups)
+        self.gain = nn.Parameter(torch.ones(1, 1, kernel_size))
+
+    def kernel(self) -> Tensor:
+        return self.weight * (self.gain / self.weight.square().sum((0, 1), keepdim=True).sqrt())
+
+
+class DotProduct(nn.Module):
+    """softmax(QK' / sqrt(d)) V for every head. The mask broadcasts to [B, H, queries, keys]."""
+
+    def __init__(self, dropout: float) -> None:
+        super().__init__()
+        self.dropout = dropout
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+        dropout = self.dropout if self.training else 0.0
+        return F.scaled_dot_product_attention(query, key, value, mask, dropout_p=dropout)
+
+    def weights(self, query: Tensor, key: Tensor, mask: Tensor) -> Tensor:
+        """The softmax, which the fused kernel never holds whole: [B, H, queries, keys]."""
+        scores = query @ key.mT * query.shape[-1] ** -0.5
+        return scores.masked_fill(~mask, torch.finfo(scores.dtype).min).softmax(-1)
+
+
+class Attention(nn.Module):
+    """Multi-head self-attention (Vaswani et al., 2017) over [B, T, D], with a [B, T] mask."""
+
+    def __init__(self, dim: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        self.heads = heads
+        self.query = nn.Linear(dim, dim)
+        self.key = nn.Linear(dim, dim)
+        self.value = nn.Linear(dim, dim)
+        self.attend = DotProduct(dropout)
+        self.output = nn.Linear(dim, dim)
+
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        query, key, value = (
+            project(x).unflatten(-1, (self.heads, -1)).transpose(1, 2)  # [B, H, T, D / H]
+            for project in (self.query, self.key, self.value)
+        )
+        context = self.attend(query, key, value, mask[:, None, None])
+        return self.output(context.transpose(1, 2).flatten(2))  # [B, T, D]
+
+    def extra_repr(self) -> str:
+        return f"heads={self.heads}"
+
+
+class FeedForward(nn.Module):
+    def __init__(self, dim: int, inner_dim: int, dropout: float) -> None:
+        super().__init__()
+        self.up = nn.Linear(dim, inner_dim)
+        self.activation = nn.GELU()
+        self.dropout = nn.Dropout(dropout)
+        self.down = nn.Linear(inner_dim, dim)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down(self.dropout(self.activation(self.up(x))))
+
+
+def random_spans(lengths: Tensor, size: int, share: float, span: int, at_least: int) -> Tensor:
+    """[B, size], True in spans that lie within each length and, but for overlaps, cover `share` of it."""
+    device = lengths.device
+    # Adding noise before rounding down keeps the expected share right for short utterances.
+    count = (share * lengths / span + torch.rand(lengths.shape, device=device)).long()
+    count = torch.minimum(count.clamp(min=at_least), lengths // span)
+    fits = length_mask(lengths - span + 1, size)
+    rank = torch.rand(fits.shape, device=device).masked_fill(~fits, 2).argsort(1).argsort(1)
+    starts = (rank < count[:, None]).float()
+    return F.max_pool1d(F.pad(starts, (span - 1, 0)), span, stride=1).bool()
+
+
+@contextmanager
+def attention_weights(model: nn.Module) -> Iterator[dict[str, Tensor]]:
+    """Record the weights of each attention layer that runs, by its name: [B, H, queries, keys]."""
+    found: dict[str, Tensor] = {}
+
+    def record(name: str, attend: DotProduct, inputs: tuple[Tensor, ...]) -> None:
+        query, key, _, mask = inputs
+        found[name] = attend.weights(query, key, mask)
+
+    with ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if isinstance(module, Attention):
+                hooks.enter_context(module.attend.register_forward_pre_hook(partial(record, name)))
+        yield found

@@ -1,0 +1,5 @@
+"""The architectures, one to a file, and the heads that fit any speech encoder."""
+
+from . import heads, hubert
+
+__all__ = ["heads", "hubert"]
