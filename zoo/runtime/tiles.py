@@ -1,0 +1,75 @@
+"""HuBERT's convolutions, a tile of audio at a time.
+
+The first block makes 6.5 MB for each second of audio. Over a whole clip that leaves the CPU's cache and
+has to be mapped afresh at every call; a tile stays in the cache, and padding is never computed.
+"""
+
+import math
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..layers import Conv1d, UtteranceNorm
+from ..models.hubert import ConvBlock, FeatureExtractor
+from .onednn import linear_gelu
+from .twin import Twin, untouched
+
+TILE_FRAMES = 80
+
+# What is known to look no further than a tile's own samples, but for the group norm that is folded below.
+_KNOWN = (nn.ModuleList, ConvBlock, Conv1d, UtteranceNorm, nn.LayerNorm, nn.GELU)
+
+
+class TiledFeatureExtractor(Twin, FeatureExtractor):
+    def infer(self, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        if not untouched(self.blocks.modules(), _KNOWN):
+            return FeatureExtractor.forward(self, x, lengths)
+
+        blocks: list[Any] = list(self.blocks)
+        frames = lengths
+        for block in blocks:
+            frames = block.conv.output_lengths(frames)
+        size = (x.shape[1] - self.reach) // self.hop + 1
+        features = x.new_zeros(len(x), size, blocks[-1].conv.out_channels)
+
+        for row, (length, count) in enumerate(zip(lengths.tolist(), frames.tolist(), strict=True)):
+            if not count:
+                continue
+            first_block = _first_block(blocks[0], x[row, :length, 0])
+            tiles = math.ceil(count / TILE_FRAMES)
+            for start, stop in pairwise(count * index // tiles for index in range(tiles + 1)):
+                tile = first_block(x[row : row + 1, start * self.hop : (stop - 1) * self.hop + self.reach])
+                for block in blocks[1:]:
+                    tile = block(tile, _whole(tile))[0]
+                features[row, start:stop] = tile[0]
+        return features, frames
+
+
+def _whole(tile: Tensor) -> Tensor:
+    return torch.tensor([tile.shape[1]])
+
+
+def _first_block(block: ConvBlock, utterance: Tensor) -> Callable[[Tensor], Tensor]:
+    """The first block, as a function of one tile [1, N, 1] of this utterance.
+
+    Its group norm spans the whole utterance. But the convolution is linear, so each channel's mean and
+    variance follow from those of the input's windows, and the norm folds into the filter.
+    """
+    conv, norm = block.conv, block.group_norm
+    if norm is None:
+        return lambda tile: block(tile, _whole(tile))[0]
+
+    (kernel,), (stride,) = conv.kernel_size, conv.stride
+    # In float64, as a filter that rejects most of the signal leaves a small difference of large terms.
+    windows = utterance.double().unfold(0, kernel, stride)  # [T, K]
+    filters = conv.weight[:, 0].double()  # [C, K]
+    mean = windows.mean(0)  # [K]
+    centred = windows - mean
+    covariance = centred.T @ centred / len(windows)  # [K, K]
+    scale = norm.weight * torch.rsqrt((filters @ covariance * filters).sum(1) + norm.eps)  # [C]
+    weight = (filters * scale[:, None]).to(utterance.dtype)
+    bias = (norm.bias - scale * (filters @ mean)).to(utterance.dtype)  # the norm cancels the convolution's own bias
+    return lambda tile: linear_gelu(tile[:, :, 0].unfold(1, kernel, stride), weight, bias)
