@@ -1,0 +1,1 @@
+"""The catalog of known models. Installed as `zoo_checkpoints`."""

@@ -1,0 +1,75 @@
+"""Converted checkpoints, kept so that each version of a source is converted once.
+
+<cache>/<source>/<version>/    a checkpoint in our format, which appears whole, by a rename
+<cache>/<source>.lock          held while converting; the system frees it if the holder dies
+"""
+
+import hashlib
+import os
+import re
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from torch import nn
+
+from ..errors import CheckpointError, reason
+from . import format
+
+# Raise this when a converter's output changes, so that older conversions are made again.
+CONVERTERS_VERSION = 1
+
+
+def root() -> Path:
+    if folder := os.environ.get("ZOO_CACHE"):
+        return Path(folder).expanduser()
+    from huggingface_hub.constants import HF_ASSETS_CACHE
+
+    return Path(HF_ASSETS_CACHE) / "speech-zoo"
+
+
+def folder_version(folder: Path) -> str:
+    """Changes whenever a file does. The change time catches copies that keep the modification time."""
+    stats = {path.name: path.stat() for path in folder.iterdir() if path.suffix in (".json", ".safetensors", ".bin")}
+    return _digest(sorted((name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats.items()))
+
+
+def find(source: str, version: str | None, into: nn.Module | None) -> nn.Module | None:
+    """The conversion of this version of the source, or of any if None. A damaged one counts as absent."""
+    for entry in _shelf(source).glob(_entry_name(version or "*")):
+        with suppress(CheckpointError):
+            return format.read(entry, into)
+    return None
+
+
+def add(source: str, version: str, convert: Callable[[], nn.Module], into: nn.Module | None) -> nn.Module:
+    """Convert this version of the source, in place of any other, unless another process just did."""
+    from filelock import FileLock
+
+    shelf = _shelf(source)
+    entry, staging = shelf / _entry_name(version), shelf / "converting"
+    try:
+        shelf.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{shelf}.lock"):
+            if find(source, version, None) is None:
+                model = convert()
+                shutil.rmtree(shelf, ignore_errors=True)  # older versions, and what a killed process left
+                format.write(model, staging)
+                staging.rename(entry)
+            return format.read(entry, into)
+    except OSError as error:
+        raise CheckpointError(f"{shelf.parent}: cannot use this cache ({reason(error)}); set ZOO_CACHE") from error
+
+
+def _shelf(source: str) -> Path:
+    label = re.sub(r"[^\w.-]", "-", Path(source).name)[:60]
+    return root() / f"{label}-{_digest(source)}"
+
+
+def _entry_name(version: str) -> str:
+    return f"v{CONVERTERS_VERSION}-{version}"
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]

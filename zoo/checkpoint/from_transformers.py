@@ -1,0 +1,261 @@
+"""HuBERT and wav2vec 2.0 as the transformers library saves them: tables from their names to ours."""
+
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import CheckpointError
+from ..models.heads import CTC, CTCConfig
+from ..models.hubert import Hubert, HubertConfig
+from ..vocabulary import Vocabulary
+from .files import check_tensors, make_config, read_json, read_tensors, some
+
+# In order of preference. An index lists the shards.
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+SETTINGS_FILES = (
+    "config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+)
+
+# Our field: their option. Where a config leaves one out, their default and ours agree.
+OPTIONS = {
+    "conv_channels": "conv_dim",
+    "conv_kernels": "conv_kernel",
+    "conv_strides": "conv_stride",
+    "conv_bias": "conv_bias",
+    "conv_norm": "feat_extract_norm",
+    "projection_norm": "feat_proj_layer_norm",
+    "position_kernel": "num_conv_pos_embeddings",
+    "position_groups": "num_conv_pos_embedding_groups",
+    "depth": "num_hidden_layers",
+    "dim": "hidden_size",
+    "heads": "num_attention_heads",
+    "inner_dim": "intermediate_size",
+    "pre_norm": "do_stable_layer_norm",
+    "norm_eps": "layer_norm_eps",
+    "dropout": "hidden_dropout",
+    "projection_dropout": "feat_proj_dropout",
+    "attention_dropout": "attention_dropout",
+    "activation_dropout": "activation_dropout",
+    "layer_drop": "layerdrop",
+    "time_mask_share": "mask_time_prob",
+    "time_mask_span": "mask_time_length",
+    "time_mask_at_least": "mask_time_min_masks",
+    "channel_mask_share": "mask_feature_prob",
+    "channel_mask_span": "mask_feature_length",
+    "channel_mask_at_least": "mask_feature_min_masks",
+}
+PREPROCESSOR_OPTIONS = {"normalize": "do_normalize", "sample_rate": "sampling_rate"}
+HEAD_OPTIONS = {"interface_layers": "num_interface_layers", "dropout": "final_dropout"}
+
+# Options that we implement for these values only. Any that no table names must be off: null, false, 0 or empty.
+ALLOWED = {
+    "model_type": ("hubert", "wav2vec2"),
+    "hidden_act": ("gelu",),
+    "feat_extract_activation": ("gelu",),
+    "feature_size": (1,),
+    "tokenizer_class": ("Wav2Vec2CTCTokenizer", "Wav2Vec2Tokenizer"),
+    "replace_word_delimiter_char": (" ",),
+}
+READ_BELOW = re.compile("architectures|apply_spec_augment|add_interface|vocab_size|(pad|ctc)_token_id")
+WITHOUT_EFFECT = re.compile(
+    # Bookkeeping, and the text generation settings that older releases wrote into every config.
+    r"_.*|transformers_version|(torch_)?dtype|initializer_range|gradient_checkpointing|processor_class|return_dict"
+    r"|output_(attentions|hidden_states)|use_cache|attn_implementation|tie_word_embeddings|(bos|eos)_token_id"
+    r"|finetuning_task|max_length|num_beams|num_beam_groups|num_return_sequences|temperature|top_[kp]|typical_p"
+    r"|(length|repetition)_penalty|num_feat_extract_layers|sampling_rate"
+    # Losses, and heads or adapters whose tensors would be refused.
+    r"|ctc_loss_reduction|ctc_zero_infinity|(proj_)?codevector_dim|num_codevector.*|num_negatives"
+    r"|contrastive_logits_temperature|diversity_loss_weight|feat_quantizer_dropout|classifier_proj_size|id2label"
+    r"|label2id|num_labels|problem_type|use_weighted_layer_sum|tdnn_.*|xvector_output_dim|output_hidden_size"
+    r"|adapter_(kernel_size|stride)|num_adapter_layers"
+    # Left over from fairseq. transformers does not read them either.
+    r"|feat_extract_dropout|hidden_dropout_prob|freeze_feat_extract_train|mask_channel_.*|no_mask_.*_overlap"
+    r"|mask_(time|feature)_(min_space|other|selection)"
+)
+
+# Our module or tensor: theirs. # stands for a layer's index.
+ENCODER_NAMES = {
+    "extractor.blocks.#.conv": "feature_extractor.conv_layers.#.conv",
+    "extractor.blocks.#.group_norm": "feature_extractor.conv_layers.#.layer_norm",
+    "extractor.blocks.#.layer_norm": "feature_extractor.conv_layers.#.layer_norm",
+    "projection.norm": "feature_projection.layer_norm",
+    "projection.linear": "feature_projection.projection",
+    "masking.embedding": "masked_spec_embed",
+    "position.conv.gain": "encoder.pos_conv_embed.conv.weight_g",
+    "position.conv.weight": "encoder.pos_conv_embed.conv.weight_v",
+    "position.conv.bias": "encoder.pos_conv_embed.conv.bias",
+    "layers.#.attention.query": "encoder.layers.#.attention.q_proj",
+    "layers.#.attention.key": "encoder.layers.#.attention.k_proj",
+    "layers.#.attention.value": "encoder.layers.#.attention.v_proj",
+    "layers.#.attention.output": "encoder.layers.#.attention.out_proj",
+    "layers.#.attention_norm": "encoder.layers.#.layer_norm",
+    "layers.#.feed_forward.up": "encoder.layers.#.feed_forward.intermediate_dense",
+    "layers.#.feed_forward.down": "encoder.layers.#.feed_forward.output_dense",
+    "layers.#.feed_forward_norm": "encoder.layers.#.final_layer_norm",
+    "norm": "encoder.layer_norm",
+}
+HEAD_NAMES = {"interface.#": "interface.#.linear", "output": "lm_head"}
+NEWER_SPELLINGS = {"weight_g": "parametrizations.weight.original0", "weight_v": "parametrizations.weight.original1"}
+PRETRAINING_TENSORS = ("quantizer.", "project_q.", "project_hid.")
+
+
+def convert(folder: Path) -> nn.Module:
+    """The encoder, under a CTC head if the checkpoint has one."""
+    config = read_json(folder / "config.json")
+    _check_options(config, folder / "config.json")
+    encoder_config = _encoder_config(config, folder)
+    weights_file, tensors = _read_weights(folder)
+    tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(PRETRAINING_TENSORS)}
+
+    with torch.device("meta"):
+        model: Hubert | CTC = Hubert(encoder_config)
+        if "lm_head.weight" in tensors or "ForCTC" in str(config.get("architectures")):
+            options = _translate(config, HEAD_OPTIONS)
+            if not config.get("add_interface"):
+                options["interface_layers"] = 0
+            head = make_config(CTCConfig, options, folder / "config.json", HEAD_OPTIONS)
+            model = CTC(Hubert(encoder_config), _vocabulary(config, folder), head)
+
+    prefix = f"{config['model_type']}." if any(name.startswith(f"{config['model_type']}.") for name in tensors) else ""
+    skeleton = model.state_dict()
+    names = {ours: their_name(ours, prefix, tensors) for ours in skeleton}
+    tensors.setdefault(f"{prefix}masked_spec_embed", torch.zeros(encoder_config.dim))  # only training reads it
+    check_tensors(tensors, {names[ours]: tensor for ours, tensor in skeleton.items()}, weights_file)
+    model.load_state_dict({ours: tensors[theirs] for ours, theirs in names.items()}, assign=True)
+    return model
+
+
+def their_name(ours: str, prefix: str, tensors: dict[str, Tensor]) -> str:
+    """What one of our tensors is called in a checkpoint that puts `prefix` before its encoder's."""
+    index = re.search(r"\d+|$", ours)[0]  # type: ignore[index]
+    pattern = re.sub(r"\d+", "#", ours).removeprefix("encoder.")
+    table = {name: prefix + theirs for name, theirs in ENCODER_NAMES.items()} | HEAD_NAMES
+    module, _, tensor = pattern.rpartition(".")
+    theirs = (table.get(pattern) or f"{table[module]}.{tensor}").replace("#", index)
+    for older, newer in NEWER_SPELLINGS.items():
+        if theirs.replace(older, newer) in tensors:
+            return theirs.replace(older, newer)
+    return theirs
+
+
+def shard_names(index: Path) -> list[str]:
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(n, str) and Path(n).name == n for n in shards.values()):
+        raise CheckpointError(f"{index}: weight_map must name files in the same folder")
+    return sorted(set(shards.values()))
+
+
+def _read_weights(folder: Path) -> tuple[Path, dict[str, Tensor]]:
+    path = next((folder / name for name in WEIGHT_FILES if (folder / name).exists()), None)
+    if path is None:
+        raise CheckpointError(f"{folder}: has no model.safetensors or pytorch_model.bin")
+    tensors: dict[str, Tensor] = {}
+    for name in shard_names(path) if path.suffix == ".json" else [path.name]:
+        shard = read_tensors(folder / name)
+        if repeated := sorted(shard.keys() & tensors.keys()):
+            raise CheckpointError(f"{folder / name}: repeats tensors of another shard: {some(repeated)}")
+        tensors |= shard
+    return path, tensors
+
+
+def _check_options(config: dict[str, Any], where: Path) -> None:
+    if "model_type" not in config:
+        raise CheckpointError(f"{where}: has no model_type")
+    _check_allowed(config, where)
+    known = {*OPTIONS.values(), *HEAD_OPTIONS.values(), *ALLOWED}
+    refused = [
+        f"{name} = {value!r:.40}"
+        for name, value in config.items()
+        if value and name not in known and not READ_BELOW.fullmatch(name) and not WITHOUT_EFFECT.fullmatch(name)
+    ]
+    if refused:
+        raise CheckpointError(f"{where}: options that are not implemented: {some(refused)}")
+
+
+def _check_allowed(settings: dict[str, Any], where: Path) -> None:
+    for name, allowed in ALLOWED.items():
+        if settings.get(name) is not None and settings[name] not in allowed:
+            choices = " or ".join(map(repr, allowed))
+            raise CheckpointError(f"{where}: {name} = {settings[name]!r:.40} is not implemented, only {choices}")
+
+
+def _translate(settings: dict[str, Any], table: dict[str, str]) -> dict[str, Any]:
+    return {ours: settings[theirs] for ours, theirs in table.items() if theirs in settings}
+
+
+def _optional_json(path: Path) -> dict[str, Any]:
+    content = read_json(path) if path.exists() else {}
+    _check_allowed(content, path)
+    return content
+
+
+def _encoder_config(config: dict[str, Any], folder: Path) -> HubertConfig:
+    # Since transformers 5, a processor keeps its feature extractor's settings in its own file.
+    preprocessor = _optional_json(folder / "processor_config.json").get("feature_extractor")
+    if not isinstance(preprocessor, dict):
+        preprocessor = _optional_json(folder / "preprocessor_config.json")
+    if not preprocessor:
+        logging.getLogger(__name__).warning(
+            "%s has no preprocessor_config.json: assuming normalised 16 kHz input, as transformers does", folder
+        )
+    options = _translate(config, OPTIONS) | _translate(preprocessor, PREPROCESSOR_OPTIONS)
+    if not config.get("apply_spec_augment", True):
+        options |= {"time_mask_share": 0.0, "channel_mask_share": 0.0}
+    return make_config(HubertConfig, options, folder / "config.json", OPTIONS | PREPROCESSOR_OPTIONS)
+
+
+def _vocabulary(config: dict[str, Any], folder: Path) -> Vocabulary:
+    where = folder / "vocab.json"
+    if not where.exists():
+        raise CheckpointError(f"{folder}: has a CTC head but no vocab.json; save the tokenizer beside the model")
+    settings = _optional_json(folder / "special_tokens_map.json") | _optional_json(folder / "tokenizer_config.json")
+
+    def special(role: str, default: str) -> str:
+        token = settings.get(f"{role}_token") or default
+        return str(token.get("content") if isinstance(token, dict) else token)
+
+    try:
+        pairs = [*read_json(where).items(), *_optional_json(folder / "added_tokens.json").items()]
+        pairs += [(token["content"], int(i)) for i, token in settings.get("added_tokens_decoder", {}).items()]
+        tokens = {index: token for token, index in pairs}
+    except (AttributeError, KeyError, TypeError) as error:
+        raise CheckpointError(f"{where}: not a flat table of tokens and ids") from error
+    if shared := [repr(token) for token, index in pairs if tokens[index] != token]:
+        raise CheckpointError(f"{where}: tokens that share an id with another: {some(shared)}")
+
+    # The tokenizer adds these to any vocabulary that lacks them, often after the head was sized.
+    pad, *unspoken = special("pad", "<pad>"), special("bos", "<s>"), special("eos", "</s>")
+    appended = {*unspoken, special("unk", "<unk>"), special("word_delimiter", "|")}
+    size = config.get("vocab_size", 32)
+    if type(size) is not int or size > len(tokens) or any(index not in tokens for index in range(size)):
+        raise CheckpointError(f"{where}: its {len(tokens)} tokens do not name the head's {size} classes (vocab_size)")
+    if extra := [repr(token) for index, token in tokens.items() if index not in range(size) and token not in appended]:
+        raise CheckpointError(f"{where}: tokens beyond the head's {size} classes (vocab_size): {some(extra)}")
+
+    # transformers trains with pad_token_id as the blank, but decodes with the tokenizer's pad token. Both stay silent.
+    blank = config.get("ctc_token_id")
+    blank = config.get("pad_token_id", 0) if blank is None else blank
+    if blank in range(size) and tokens[blank] != pad and len(tokens[blank]) == 1:
+        raise CheckpointError(f"{where}: the config's blank, id {blank}, is the letter {tokens[blank]!r} here")
+    values = {
+        "tokens": [tokens[i].lower() if settings.get("do_lower_case") else tokens[i] for i in range(size)],
+        "blank": blank,
+        "delimiter": special("word_delimiter", "|"),
+        "unspoken": [i for i in range(size) if i != blank and tokens[i] in (pad, *unspoken)],
+    }
+    return make_config(Vocabulary, values, where, {"blank": "pad_token_id"})
