@@ -1,0 +1,55 @@
+"""Cutting a long recording into overlapping windows, and joining a model's outputs for them."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from .reading import Samples
+
+
+@dataclass(frozen=True)
+class Windowing:
+    """In seconds."""
+
+    whole: float = 40  # a recording up to this long is one window
+    size: float = 16
+    overlap: float = 3
+
+    def __post_init__(self) -> None:
+        if not 0 < 2 * self.overlap <= self.size <= self.whole:
+            raise ValueError("windows need 0 < 2 * overlap <= size <= whole")
+
+    def cut(self, blocks: Iterable[Samples], rate: int, hop: int) -> Iterator[tuple[int, Samples]]:
+        """Each window's first frame and its samples. Windows start on frames, so times cannot drift."""
+        size, step = round(self.size * rate), max(round((self.size - self.overlap) * rate / hop), 1) * hop
+        held, count, frame, limit = [np.zeros(0, np.float32)], 0, 0, self.whole * rate
+        for block in blocks:
+            held.append(block)
+            count += len(block)
+            while count > limit:
+                samples = np.concatenate(held)
+                yield frame, samples[:size].copy()
+                held, count, frame = [samples[step:]], count - step, frame + step // hop
+                limit = 1.25 * size  # the last window runs a little long rather than leave a scrap
+        yield frame, np.concatenate(held)
+
+
+def middle(earlier: Tensor, later: Tensor) -> int:
+    return len(earlier) // 2
+
+
+def join(outputs: Iterable[tuple[int, Tensor]], seam: Callable[[Tensor, Tensor], int] = middle) -> Iterator[Tensor]:
+    """Each frame once, in order, from each window's first frame and its output [T, ...].
+
+    `seam` sees the frames that two windows share, as each has them, and says where the later takes over.
+    """
+    outputs = iter(outputs)
+    start, held = next(outputs)
+    for later_start, later in outputs:
+        before = later_start - start
+        cut = seam(held[before:], later[: len(held) - before])
+        yield held[: before + cut]
+        start, held = later_start + cut, later[cut:]
+    yield held

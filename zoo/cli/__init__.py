@@ -1,0 +1,34 @@
+"""The `zoo` command. It exits with 0, with 1 if any input was bad, and with 2 for a wrong call."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from ..errors import ZooError, reason
+from .arguments import WrongCall, parse
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = parse(argv)
+    logging.basicConfig(format="zoo: %(message)s")
+    try:
+        if args.command == "list":
+            from .listing import list_models
+
+            return list_models(args)
+        from . import commands  # imports torch, which takes a second
+
+        return int(getattr(commands, args.command)(args))
+    except ZooError as error:
+        print(f"zoo: {error}", file=sys.stderr)
+        return 2 if isinstance(error, WrongCall) else 1
+    except BrokenPipeError:
+        # The reader has left, as `head` does. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except OSError as error:
+        print(f"zoo: {error.filename or 'cannot write the output'}: {reason(error)}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,1 @@
+"""From a user's input to a result."""

@@ -1,0 +1,107 @@
+"""The one path from recordings to a model's outputs: read, cut into windows, sort, batch, restore the order."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import groupby
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from ..audio import Audio, stream
+from ..audio.windows import Windowing
+from ..errors import AudioError
+
+Forward = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
+# How far to read ahead for windows of like length. Memory is bounded by this, whatever the input.
+POOL_SECONDS, POOL_WINDOWS = 600, 1024
+
+
+@dataclass
+class Window:
+    recording: int
+    frame: int = 0
+    samples: Tensor = field(default_factory=lambda: torch.zeros(0))
+    output: Tensor | None = None
+    error: AudioError | None = None
+
+
+@dataclass(frozen=True)
+class Batcher:
+    rate: int
+    hop: int
+    windowing: Windowing
+    batch_seconds: float
+    """The memory budget: the most audio, padding included, in a batch of several windows."""
+    batch_size: int | None
+    """The most windows in a batch. With None, batches also stop where padding would cost more than they save."""
+    min_fill: float
+    """With no batch size, how long a window must be, as a share of its batch's longest."""
+    progress: Callable[[float], object]
+    """Told the seconds of audio that each batch finishes."""
+
+    def run(
+        self, forward: Forward, inputs: Iterable[Audio], sample_rate: int | None
+    ) -> Iterator[Iterator[tuple[int, Tensor]]]:
+        """For each input in turn, its windows' first frames and outputs. A bad one raises when iterated."""
+        pools = self._pools(self._windows(inputs, sample_rate))
+        finished = (window for pool in pools for window in self._finish(forward, pool))
+        for _, windows in groupby(finished, lambda window: window.recording):
+            yield map(_outcome, windows)
+
+    def _windows(self, inputs: Iterable[Audio], sample_rate: int | None) -> Iterator[Window]:
+        for recording, audio in enumerate(inputs):
+            try:
+                blocks = stream(audio, self.rate, sample_rate=sample_rate)
+                for frame, samples in self.windowing.cut(blocks, self.rate, self.hop):
+                    yield Window(recording, frame, torch.from_numpy(samples))
+            except AudioError as error:
+                yield Window(recording, error=error)
+
+    def _pools(self, windows: Iterable[Window]) -> Iterator[list[Window]]:
+        pool, samples = [], 0
+        for window in windows:
+            pool.append(window)
+            samples += _length(window)
+            if samples >= POOL_SECONDS * self.rate or len(pool) >= POOL_WINDOWS:
+                yield pool
+                pool, samples = [], 0
+        yield pool
+
+    def _batches(self, pool: list[Window]) -> list[list[Window]]:
+        batches: list[list[Window]] = []
+        for window in sorted((window for window in pool if window.error is None), key=_length, reverse=True):
+            if batches and self._fits(batches[-1], window):
+                batches[-1].append(window)
+            else:
+                batches.append([window])
+        return batches
+
+    def _fits(self, batch: list[Window], window: Window) -> bool:
+        longest = _length(batch[0])
+        if (len(batch) + 1) * longest > self.batch_seconds * self.rate:
+            return False
+        return len(batch) < self.batch_size if self.batch_size else _length(window) >= self.min_fill * longest
+
+    def _finish(self, forward: Forward, pool: list[Window]) -> list[Window]:
+        for batch in self._batches(pool):
+            lengths = torch.tensor([_length(window) for window in batch])
+            with torch.no_grad():
+                outputs, frames = forward(pad_sequence([window.samples for window in batch], batch_first=True), lengths)
+            for window, output, count in zip(batch, outputs.cpu(), frames.tolist(), strict=True):
+                window.output = output[:count]
+            overlap = self.windowing.overlap * sum(window.frame > 0 for window in batch)
+            self.progress(int(lengths.sum()) / self.rate - overlap)
+        return pool
+
+
+def _length(window: Window) -> int:
+    return len(window.samples)
+
+
+def _outcome(window: Window) -> tuple[int, Tensor]:
+    if window.error is not None:
+        raise window.error
+    assert window.output is not None
+    return window.frame, window.output

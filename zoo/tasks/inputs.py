@@ -1,0 +1,61 @@
+"""From the names that a user gives to the recordings that they stand for."""
+
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from ..audio import Audio, name_of
+from ..errors import AudioError, ZooError, reason
+from ..text import manifest
+
+# What to pick from a folder: not hidden files, such as the ._name.wav that macOS adds.
+# A file named directly is read whatever its extension.
+MEDIA_NAME = re.compile(
+    r"[^.].*\.(3gp|aac|ac3|aif[cf]?|amr|ape|au|avi|caf|flac|flv|g722|gsm|m4[abv]|mk[av]|mov|mp[234]|mpe?g|mpga|og[agv]"
+    r"|opus|sph|spx|w64|wave?|web[am]|wm[av]|wv)",
+    re.IGNORECASE | re.DOTALL,
+)
+
+
+@dataclass(frozen=True)
+class Input:
+    source: str
+    audio: Audio | ZooError
+    """The recording, or why there is none."""
+
+
+def is_collection(name: str) -> bool:
+    return name != "-" and (os.path.isdir(name) or name.lower().endswith(manifest.SUFFIXES))
+
+
+def expand(names: Iterable[str]) -> Iterator[Input]:
+    """A file is itself, a folder its media at any depth, a manifest its rows, and `-` standard input."""
+    for name in names:
+        if name == "-":
+            yield Input(name, sys.stdin.buffer)
+        elif not is_collection(name):
+            yield Input(name, name)
+        elif os.path.isdir(name):
+            yield from _walk(name) or [Input(name, AudioError(f"{name}: the folder holds no audio or video files"))]
+        else:
+            for row in manifest.read(name):
+                yield Input(name, row) if isinstance(row, ZooError) else Input(name_of(row.audio), row.audio)
+
+
+def _walk(root: str) -> list[Input]:
+    found, seen = [], set()
+
+    def unreadable(error: OSError) -> None:
+        found.append(Input(error.filename, AudioError(f"{error.filename}: {reason(error)}")))
+
+    for folder, folders, files in os.walk(root, onerror=unreadable, followlinks=True):
+        if os.path.realpath(folder) in seen:  # a link back to where we have been
+            folders.clear()
+            continue
+        seen.add(os.path.realpath(folder))
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        media = sorted(filter(MEDIA_NAME.fullmatch, files))
+        found += [Input(path, path) for path in (os.path.join(folder, name) for name in media)]
+    return found

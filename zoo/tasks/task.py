@@ -1,0 +1,95 @@
+"""What every task on speech shares: loading, and calls on one input or many."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Generic, TypeVar, overload
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..audio import Audio
+from ..audio.windows import Windowing
+from ..errors import AudioError, ZooError
+from ..models.heads import SpeechEncoder
+from .batching import Batcher
+
+Result = TypeVar("Result")
+
+
+class SpeechTask(Generic[Result]):
+    """A subclass says what to compute for a batch, and how a recording's windows make its result."""
+
+    def __init__(self, model: nn.Module, encoder: SpeechEncoder) -> None:
+        self.model = model.eval()
+        self.sample_rate, self.hop = encoder.sample_rate, encoder.hop
+        self.frame_seconds = self.hop / self.sample_rate
+        self.windowing = Windowing()
+
+    def _forward(self, waveform: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """[B, N] and [B] -> [B, T, ...] and [B]."""
+        raise NotImplementedError
+
+    def _result(self, windows: Iterator[tuple[int, Tensor]]) -> Result:
+        raise NotImplementedError
+
+    @overload
+    def __call__(  # type: ignore[overload-overlap]  # a path or an array is iterable too
+        self, audio: Audio, *, sample_rate: int | None = ..., batch_size: int | None = ...
+    ) -> Result: ...
+
+    @overload
+    def __call__(
+        self, audio: Iterable[Audio], *, sample_rate: int | None = ..., batch_size: int | None = ...
+    ) -> list[Result]: ...
+
+    def __call__(
+        self, audio: Any, *, sample_rate: int | None = None, batch_size: int | None = None
+    ) -> Result | list[Result]:
+        """One result for one input, or a list in the same order for several. An array needs `sample_rate`.
+
+        If an input is bad the others still finish. Then its error is raised, with every outcome in `.results`.
+        """
+        single = _is_single(audio)
+        results = list(self.each([audio] if single else audio, sample_rate=sample_rate, batch_size=batch_size))
+        finished = []
+        for result in results:
+            if isinstance(result, AudioError):
+                result.results = list(results)
+                raise result
+            finished.append(result)
+        return finished[0] if single else finished
+
+    def each(
+        self,
+        inputs: Iterable[Audio],
+        *,
+        sample_rate: int | None = None,
+        batch_size: int | None = None,
+        progress: Callable[[float], object] = lambda seconds: None,
+    ) -> Iterator[Result | AudioError]:
+        """A result or an error for each input, in order, in bounded memory however many there are."""
+        if _is_single(inputs):
+            raise ZooError("each() takes several inputs; put a single one in a list")
+        if batch_size is not None and batch_size < 1:
+            raise ZooError(f"batch_size must be at least 1, not {batch_size}")
+        device = next(self.model.parameters()).device
+        # A CPU is at full speed from a few seconds of audio on, and pays for all padding. A GPU wants much more.
+        seconds, min_fill = (30, 0.97) if device.type == "cpu" else (120, 0.5)
+        batcher = Batcher(self.sample_rate, self.hop, self.windowing, seconds, batch_size, min_fill, progress)
+
+        def forward(waveform: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+            return self._forward(waveform.to(device), lengths.to(device))
+
+        for windows in batcher.run(forward, inputs, sample_rate):
+            try:
+                yield self._result(windows)
+            except AudioError as error:
+                yield error
+
+
+def _is_single(audio: Any) -> bool:
+    if isinstance(audio, list | tuple) and audio and isinstance(audio[0], int | float):
+        return True  # samples, to be refused once rather than one by one
+    singles = (str, os.PathLike, bytes, bytearray, memoryview, np.ndarray, torch.Tensor)
+    return isinstance(audio, singles) or hasattr(audio, "read") or not isinstance(audio, Iterable)

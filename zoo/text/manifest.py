@@ -1,0 +1,126 @@
+"""Lists of recordings: JSON lines as NeMo writes them, a JSON array, CSV, or TSV as Common Voice writes it."""
+
+import csv
+import itertools
+import json
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TextIO
+
+from ..audio.segment import Segment
+from ..errors import ManifestError, reason
+
+SUFFIXES = (".jsonl", ".json", ".csv", ".tsv")
+# In order of preference.
+AUDIO_FIELDS = ("audio_filepath", "audio_path", "path", "audio", "file", "file_name", "filename", "wav", "source")
+TEXT_FIELDS = ("text", "sentence", "transcript", "transcription")
+
+
+@dataclass(frozen=True)
+class Row:
+    where: str
+    """The manifest and the line, for messages."""
+    audio: str | Segment
+    text: str | None
+    fields: dict[str, Any]
+    """The whole row, with its names in lower case."""
+
+
+def read(path: str | os.PathLike[str]) -> Iterator[Row | ManifestError]:
+    """Each row, or what is wrong with it. An error that ends the reading comes last."""
+    path, empty = Path(path), True
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            records = _table(file) if path.suffix.lower() in (".csv", ".tsv") else _json(file)
+            for place, record in records:
+                empty = False
+                try:
+                    yield _row(f"{path}, {place}", record, path.parent)
+                except (ValueError, TypeError, OverflowError, RecursionError) as error:
+                    yield ManifestError(f"{path}, {place}: {reason(error)}")
+        if empty:
+            yield ManifestError(f"{path}: lists no recordings")
+    except UnicodeDecodeError:
+        yield ManifestError(f"{path}: not UTF-8 text; save it as UTF-8")
+    except (OSError, ValueError, csv.Error, RecursionError) as error:
+        yield ManifestError(f"{path}: {reason(error)}")
+
+
+def _json(file: TextIO) -> Iterator[tuple[str, Any]]:
+    lines = ((number, line) for number, line in enumerate(file, start=1) if line.strip())
+    for number, line in lines:
+        if number == 1 and line.lstrip().startswith("["):
+            items = json.loads(line + file.read())
+            yield from ((f"item {index}", item) for index, item in enumerate(items, start=1))
+        else:
+            yield f"line {number}", line
+
+
+def _header(file: TextIO) -> tuple[int, str, list[str]]:
+    """The first line that names an audio column: its number, its delimiter and its names."""
+    for number, line in enumerate(itertools.islice(file, 20), start=1):
+        for delimiter in "\t,;":
+            names = [_field_name(name) for name in next(csv.reader([line], delimiter=delimiter), [])]
+            if set(names) & set(AUDIO_FIELDS):
+                return number, delimiter, names
+    raise ValueError(f"has no header that names one of the columns {', '.join(AUDIO_FIELDS)}")
+
+
+def _table(file: TextIO) -> Iterator[tuple[str, Any]]:
+    above, delimiter, header = _header(file)
+    # Common Voice leaves quotes bare, so in a TSV a quote never reaches past its own cell.
+    tabs = delimiter == "\t"
+    reader = csv.reader(file, delimiter=delimiter, quoting=csv.QUOTE_NONE if tabs else csv.QUOTE_MINIMAL, strict=True)
+    for cells in reader:
+        cells = [(_unquoted(cell) if tabs else cell).strip() for cell in cells]
+        if any(cells[len(header) :]):
+            yield (
+                f"line {above + reader.line_num}",
+                ValueError(f"has more cells than the header; quote each {delimiter!r}"),
+            )
+        elif any(cells):
+            yield f"line {above + reader.line_num}", dict(zip(header, cells, strict=False))
+
+
+def _unquoted(cell: str) -> str:
+    return cell[1:-1].replace('""', '"') if re.fullmatch(r'"(?:[^"]|"")*"', cell) else cell
+
+
+def _field_name(name: str) -> str:
+    return name.strip().lower().replace(" ", "_")
+
+
+def _row(where: str, record: Any, folder: Path) -> Row:
+    if isinstance(record, ValueError):
+        raise record
+    if isinstance(record, str):
+        try:
+            record = json.loads(record)
+        except json.JSONDecodeError as error:
+            raise ValueError(f"not JSON: {error.msg}") from error
+    if not isinstance(record, dict):
+        raise ValueError("not a JSON object")
+    fields = {_field_name(name): value for name, value in record.items()}
+
+    name = next((fields[field] for field in AUDIO_FIELDS if field in fields), None)
+    if not name or not isinstance(name, str):
+        raise ValueError(f"names no audio file in any of {', '.join(AUDIO_FIELDS)}")
+    # Common Voice keeps its audio in clips/, and NeMo reads paths from the working directory.
+    places = [os.path.normpath(os.path.join(base, os.path.expanduser(name))) for base in (folder, folder / "clips", "")]
+    audio: str | Segment = next(filter(os.path.exists, places), places[0])
+
+    # Without an offset, a duration only describes the file.
+    if fields.get("offset") not in (None, ""):
+        audio = Segment(str(audio), _seconds(fields, "offset") or 0.0, _seconds(fields, "duration") or None)
+    text = next((fields[field] for field in TEXT_FIELDS if field in fields), None)
+    return Row(where, audio, None if text is None else str(text), fields)
+
+
+def _seconds(fields: dict[str, Any], name: str) -> float | None:
+    try:
+        return None if fields.get(name) in (None, "") else float(fields[name])
+    except (TypeError, ValueError):
+        raise ValueError(f"the {name} {fields[name]!r} is not a number of seconds, such as 1.5") from None
