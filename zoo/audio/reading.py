@@ -9,6 +9,7 @@ import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
+from types import SimpleNamespace
 from typing import Any, BinaryIO
 
 import av
@@ -25,6 +26,8 @@ Audio = str | os.PathLike[str] | Segment | bytes | bytearray | memoryview | Bina
 
 SAMPLE_RATES = range(1_000, 768_001)
 MAX_CHANNELS = 64
+MAX_GAP_SECONDS = 600
+HEADERLESS = (".g722", ".gsm")  # telephone formats that only their extension identifies
 MAX_SAMPLE = 2.0**32  # floats on the scale of integer PCM pass; much more would overflow when squared
 
 
@@ -117,7 +120,8 @@ def _array_frames(array: np.ndarray | torch.Tensor, sample_rate: int | None) -> 
 
 
 def _open(audio: Any, stack: ExitStack) -> InputContainer:
-    # FFmpeg never opens a name itself, as it would take `http:` or `concat:` for an order.
+    # FFmpeg never sees the name, in which it would take `http:`, `concat:` or `%d` for an order.
+    suffix = os.path.splitext(name_of(audio))[1].lower()
     if isinstance(audio, str | os.PathLike):
         audio = stack.enter_context(open(audio, "rb"))  # noqa: SIM115
     elif isinstance(audio, bytes | bytearray | memoryview):
@@ -133,7 +137,9 @@ def _open(audio: Any, stack: ExitStack) -> InputContainer:
     audio.seek(0)
     # With no protocol allowed, a playlist cannot make FFmpeg open other files or addresses either.
     options = {"protocol_whitelist": "none"}
-    return stack.enter_context(av.open(audio, "r", container_options=options, metadata_errors="replace"))
+    file: Any = SimpleNamespace(read=audio.read, seek=audio.seek, tell=audio.tell)
+    file.name = f"audio{suffix}" if suffix in HEADERLESS else "audio"
+    return stack.enter_context(av.open(file, "r", container_options=options, metadata_errors="replace"))
 
 
 def _decode(audio: Audio, rate: int) -> Iterator[Samples]:
@@ -143,44 +149,54 @@ def _decode(audio: Audio, rate: int) -> Iterator[Samples]:
         track = container.streams.best("audio")
         if not isinstance(track, av.AudioStream):
             raise AudioError("has no audio track")
-        origin = (container.start_time or 0) / av.time_base
-
-        if segment.offset > 2:  # a second early, for codecs that take a while to settle
-            container.seek(int((origin + segment.offset - 1) * av.time_base))
+        start = origin = (container.start_time or 0) / av.time_base
         frames = _frames(container, track, name_of(audio))
-        first = next(frames, None)
-        if first is None:
-            return
-        # Where the decoded sound starts: after a seek, or in a video whose sound starts late.
-        start = (first.time or 0) - origin if segment.offset > 2 or container.streams.video else 0
-        blocks = _resample(itertools.chain([first], frames), rate)
-        yield from _cut(blocks, round((segment.offset - start) * rate), (segment.duration or np.inf) * rate)
+        if segment.offset > 2:
+            # Land a second early, for codecs that take a while to settle.
+            container.seek(round((origin + segment.offset - 1) * av.time_base))
+            if (first := next(frames, None)) is not None:
+                start, frames = min(first.time or origin, origin + segment.offset), itertools.chain([first], frames)
+        blocks = _resample(_fill_gaps(frames, start), rate)
+        yield from _cut(blocks, round((origin + segment.offset - start) * rate), (segment.duration or np.inf) * rate)
 
 
 def _frames(container: InputContainer, track: av.AudioStream, name: str) -> Iterator[av.AudioFrame]:
-    """Decode as players do, past packets that are not sound: tags inside an MP3, or a last one cut short."""
-    good, skipped = False, []
+    """Decode as players do, past the odd packet that is not sound: a tag inside an MP3, or a last one cut short."""
+    good = bad = 0
     for packet in container.demux(track):
         try:
             frames = packet.decode()
-        except av.InvalidDataError as error:
-            skipped.append(error)
+        except av.InvalidDataError:
+            bad += 1
             continue
-        good = good or bool(frames)
+        good += bool(frames)
         yield from frames
-    if skipped and not good:
-        raise skipped[0]
-    if skipped:
-        logging.getLogger(__name__).warning("%s: skipped %d packets that do not decode", name, len(skipped))
+    if bad > (1 + good // 10 if good else 0):
+        raise AudioError(f"not audio, or damaged: {bad} of its {good + bad} packets do not decode")
+    if bad:
+        logging.getLogger(__name__).warning("%s: %d of its %d packets do not decode", name, bad, good + bad)
+
+
+def _fill_gaps(frames: Iterable[av.AudioFrame], clock: float) -> Iterator[av.AudioFrame]:
+    """Add silence where the timestamps skip, as when a video's sound starts late, so that times stay true."""
+    for frame in frames:
+        gap = 0.0 if frame.time is None else frame.time - clock
+        if 0.1 < gap < MAX_GAP_SECONDS:
+            yield from _array_frames(np.zeros(round(gap * frame.sample_rate), np.int8), frame.sample_rate)
+        if not -1 < gap <= 0.1:  # past a gap, or the recorder's clock was reset
+            clock += gap
+        clock += frame.samples / frame.sample_rate
+        yield frame
 
 
 def _cut(blocks: Iterable[Samples], skip: int, count: float) -> Iterator[Samples]:
-    """`count` samples from sample `skip` on. Before the first there is silence."""
-    silence = (np.zeros(min(1 << 16, -skip - done), np.float32) for done in range(0, -skip, 1 << 16))
-    position = min(skip, 0)
-    for block in itertools.chain(silence, blocks):
+    """Up to `count` samples, from sample `skip` on."""
+    position = 0
+    for block in blocks:
         stop = skip + count - position
         yield block[max(skip - position, 0) : round(min(stop, len(block)))]
         position += len(block)
         if stop <= len(block):
             return
+    if position < skip:
+        raise AudioError("starts past the end of the recording")

@@ -174,7 +174,7 @@ def _read_weights(folder: Path) -> tuple[Path, dict[str, Tensor]]:
 
 
 def _check_options(config: dict[str, Any], where: Path) -> None:
-    if "model_type" not in config:
+    if not config.get("model_type"):
         raise CheckpointError(f"{where}: has no model_type")
     _check_allowed(config, where)
     known = {*OPTIONS.values(), *HEAD_OPTIONS.values(), *ALLOWED}
@@ -248,14 +248,14 @@ def _vocabulary(config: dict[str, Any], folder: Path) -> Vocabulary:
         raise CheckpointError(f"{where}: tokens beyond the head's {size} classes (vocab_size): {some(extra)}")
 
     # transformers trains with pad_token_id as the blank, but decodes with the tokenizer's pad token. Both stay silent.
-    blank = config.get("ctc_token_id")
-    blank = config.get("pad_token_id", 0) if blank is None else blank
-    if blank in range(size) and tokens[blank] != pad and len(tokens[blank]) == 1:
-        raise CheckpointError(f"{where}: the config's blank, id {blank}, is the letter {tokens[blank]!r} here")
+    option = "pad_token_id" if config.get("ctc_token_id") is None else "ctc_token_id"
+    blank = config.get(option, 0)
+    if blank not in range(size) or (tokens[blank] != pad and len(tokens[blank]) == 1):
+        raise CheckpointError(f"{where}: the config's blank, {option} = {blank!r}, is a letter or no token here")
     values = {
         "tokens": [tokens[i].lower() if settings.get("do_lower_case") else tokens[i] for i in range(size)],
         "blank": blank,
         "delimiter": special("word_delimiter", "|"),
         "unspoken": [i for i in range(size) if i != blank and tokens[i] in (pad, *unspoken)],
     }
-    return make_config(Vocabulary, values, where, {"blank": "pad_token_id"})
+    return make_config(Vocabulary, values, where, {"blank": option})

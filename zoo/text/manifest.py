@@ -51,8 +51,8 @@ def read(path: str | os.PathLike[str]) -> Iterator[Row | ManifestError]:
 
 def _json(file: TextIO) -> Iterator[tuple[str, Any]]:
     lines = ((number, line) for number, line in enumerate(file, start=1) if line.strip())
-    for number, line in lines:
-        if number == 1 and line.lstrip().startswith("["):
+    for count, (number, line) in enumerate(lines):
+        if count == 0 and line.lstrip().startswith("["):
             items = json.loads(line + file.read())
             yield from ((f"item {index}", item) for index, item in enumerate(items, start=1))
         else:

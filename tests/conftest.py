@@ -1,0 +1,95 @@
+import json
+import os
+import shutil
+from pathlib import Path
+
+import av
+import numpy as np
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import zoo
+
+ROOT = Path(__file__).parent.parent
+REFERENCES = ROOT / "tests" / "references"
+ORACLE = REFERENCES / "hubert_ctc"
+A, B = str(ORACLE / "a.wav"), str(ORACLE / "b.wav")
+TEXT_A, TEXT_B = "allume les lumières dans la cuisine", "mets l'alarme à sept heures"
+SAMPLE = str(ROOT / "samples" / "command.wav")
+SAMPLE_TEXT = "WAKE ME UP AT SEVEN IN THE MORNING AND TURN ON THE KITCHEN LIGHTS"
+
+settings.register_profile(
+    "quick", max_examples=25, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ZOO_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def model():
+    return zoo.load(ORACLE / "checkpoint")
+
+
+@pytest.fixture
+def asr():
+    return zoo.ASR.load(ORACLE / "checkpoint", device="cpu")
+
+
+@pytest.fixture
+def source(tmp_path):
+    """A transformers checkpoint that a test may change."""
+    return Path(shutil.copytree(ORACLE / "checkpoint", tmp_path / "source"))
+
+
+@pytest.fixture(scope="session")
+def real_asr():
+    try:
+        return zoo.ASR.load(device="cpu")
+    except zoo.CheckpointError as error:
+        if "cannot be downloaded" not in str(error):
+            raise
+        pytest.skip("the default model cannot be downloaded")
+
+
+@pytest.fixture(scope="session")
+def data():
+    folder = Path(os.environ.get("ZOO_TEST_DATA", ROOT.parent / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("needs the evaluation data; set ZOO_TEST_DATA")
+    return folder
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | changes))
+
+
+def json_lines(text):
+    return [json.loads(line) for line in text.splitlines()]
+
+
+def encode(path, samples, rate=16_000, codec="pcm_s16le", container=None):
+    """Write [N] or [channels, N] floats."""
+    samples = np.atleast_2d(np.asarray(samples, np.float32))
+    layout = {1: "mono", 2: "stereo", 6: "5.1"}[len(samples)]
+    with open(path, "wb") as file, av.open(file, "w", format=container) as output:
+        track = output.add_stream(codec, rate=rate, layout=layout)
+        frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples), format="fltp", layout=layout)
+        frame.sample_rate, frame.pts = rate, 0
+        output.mux([*track.encode(frame), *track.encode(None)])
+    return str(path)

@@ -1,0 +1,155 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from conftest import ORACLE, ROOT, TEXT_A, TEXT_B, A, B, encode, json_lines
+from safetensors.torch import load_file
+
+from zoo.cli import main
+
+MODEL = f"--model={ORACLE / 'checkpoint'}"
+
+
+@pytest.fixture
+def zoo(capsys, tmp_path, monkeypatch):
+    """Run the command in a folder that holds a.wav and b.wav."""
+    monkeypatch.chdir(tmp_path)
+    for clip in (A, B):
+        shutil.copy(clip, tmp_path)
+
+    def run(*words, status=0):
+        try:
+            assert main(words) == status
+        except SystemExit as stop:
+            assert stop.code == status
+        return capsys.readouterr()
+
+    return run
+
+
+def write_lines(path, *rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def test_one_input_prints_its_text_and_several_their_names_too(zoo):
+    assert zoo("transcribe", "a.wav", MODEL) == (f"{TEXT_A}\n", "")
+    assert zoo("transcribe", "b.wav", MODEL, "a.wav").out == f"b.wav\t{TEXT_B}\na.wav\t{TEXT_A}\n"
+
+
+def test_each_bad_input_gets_a_line_and_the_others_finish(zoo):
+    Path("empty.wav").touch()
+    Path("notes.wav").write_text("not audio")
+    Path("hollow").mkdir()
+    encode("nan.wav", np.full(8000, np.nan), codec="pcm_f32le")
+    bad = ["missing.wav", "empty.wav", "notes.wav", "nan.wav", "hollow", "missing.jsonl"]
+    out, err = zoo("transcribe", "a.wav", *bad, "b.wav", MODEL, "--format", "jsonl", status=1)
+
+    first, *failed, last = json_lines(out)
+    assert (first["text"], last["text"]) == (TEXT_A, TEXT_B)
+    assert list(first["words"][0]) == ["word", "start", "end", "confidence"]
+    assert [row["source"] for row in failed] == bad
+    assert all(row["error"].startswith(f"{row['source']}: ") for row in failed)
+    assert err.splitlines() == [f"zoo: {row['error']}" for row in failed]
+
+
+def test_folders_and_manifests(zoo):
+    Path("deep").mkdir()
+    Path("b.wav").rename("deep/B.WAV")
+    Path("._a.wav").write_text("macOS metadata")
+    Path("deep/loop").symlink_to("..")
+    write_lines("deep/m.jsonl", {"audio_filepath": "B.WAV"})
+    lines = zoo("transcribe", ".", "deep/m.jsonl", MODEL).out.splitlines()
+    assert lines == [f"./a.wav\t{TEXT_A}", f"./deep/B.WAV\t{TEXT_B}", f"deep/B.WAV\t{TEXT_B}"]
+
+
+def test_subtitles(zoo):
+    zoo("transcribe", "b.wav", MODEL, "-o", "b.srt")
+    assert Path("b.srt").read_text("utf-8") == f"1\n00:00:00,000 --> 00:00:01,000\n{TEXT_B}\n\n"
+    zoo("transcribe", "a.wav", "b.wav", MODEL, "--format=vtt", status=2)
+    zoo("transcribe", "a.wav", "b.wav", MODEL, "--format=vtt", "-o", "out")
+    assert sorted(os.listdir("out")) == ["a.vtt", "b.vtt"]
+
+
+def test_nothing_is_overwritten_unasked(zoo):
+    Path("out.txt").write_text("precious")
+    assert "--overwrite" in zoo("transcribe", "a.wav", MODEL, "-o", "out.txt", status=2).err
+    zoo("transcribe", "a.wav", "--model=./missing", "-o", "out.txt", "--overwrite", status=1)
+    assert Path("out.txt").read_text() == "precious"
+    zoo("transcribe", "b.wav", "a.wav", MODEL, "-o", "a.wav", "--overwrite", status=2)
+    zoo("transcribe", "a.wav", MODEL, "-o", "out.txt", "--overwrite")
+    assert Path("out.txt").read_text("utf-8") == f"{TEXT_A}\n"
+
+
+def test_features_of_like_named_files_stay_apart(zoo):
+    Path("more").mkdir()
+    shutil.copy("b.wav", "more/a.wav")
+    shutil.copy("b.wav", "a.mp3")
+    paths = zoo("features", "a.wav", "a.mp3", "more", MODEL, "--layers", "0,2", "-o", "out").out.split()
+    assert paths == ["out/a.wav.safetensors", "out/a.mp3.safetensors", "out/more/a.safetensors"]
+    assert {name: x.shape for name, x in load_file(paths[0]).items()} == {"layer_0": (76, 32), "layer_2": (76, 32)}
+    assert "layers 0 to 2" in zoo("features", "a.wav", MODEL, "--layers", "3", "-o", "other", status=1).err
+
+
+def test_evaluate_a_model_or_its_stored_predictions(zoo):
+    Path("set").mkdir()
+    write_lines("set/m.jsonl", {"path": "../a.wav", "text": f"{TEXT_A.upper()} verte."}, {"path": B, "text": TEXT_B})
+    direct = zoo("evaluate", "asr", "set/m.jsonl", MODEL).out
+    assert direct.startswith("WER 7.69%  CER 8.82%")
+    zoo("transcribe", B, "a.wav", MODEL, "-o", "p.jsonl")
+    assert zoo("evaluate", "asr", "set/m.jsonl", "--predictions", "p.jsonl").out == direct
+
+
+def test_a_failure_counts_against_the_score(zoo):
+    write_lines("m.jsonl", {"path": "a.wav", "text": TEXT_A}, {"path": "gone.wav", "text": "one two"})
+    write_lines("p.jsonl", {"source": "a.wav", "text": TEXT_A})
+    for option in (MODEL, "--predictions=p.jsonl"):
+        out, err = zoo("evaluate", "asr", "m.jsonl", option, "--format=jsonl", status=1)
+        assert (json.loads(out)["wer"], json.loads(out)["failed"]) == (0.25, 1)
+        assert "gone.wav" in err
+
+
+def test_convert(zoo):
+    zoo("convert", str(ORACLE / "checkpoint_bin"), "ours")
+    assert zoo("transcribe", "a.wav", "--model=ours").out == f"{TEXT_A}\n"
+    assert "already holds" in zoo("convert", str(ORACLE / "checkpoint"), "ours", status=1).err
+
+
+def test_list(zoo):
+    assert "Apache-2.0" in zoo("list").out
+    assert all(row["licence"] and row["verified"] for row in json_lines(zoo("list", "--format=jsonl").out))
+
+
+@pytest.mark.parametrize(
+    "words", ["", "transcribe", "transcribe a --batch-size 0", "transcribe a --oops", "features a"]
+)
+def test_wrong_calls(zoo, words):
+    assert "usage" in zoo(*words.split(), status=2).err
+
+
+def run(*words, **options):
+    return subprocess.run([sys.executable, *words], capture_output=True, **options)
+
+
+def test_standard_input():
+    done = run("-m", "zoo", "transcribe", "-", MODEL, input=Path(A).read_bytes())
+    assert (done.stdout.decode().strip(), done.stderr) == (TEXT_A, b"")
+
+
+def test_no_network_and_an_empty_cache(tmp_path):
+    offline = os.environ | {"HF_HOME": str(tmp_path), "ZOO_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    done = run("-m", "zoo", "transcribe", A, env=offline, text=True)
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 1
+    assert "facebook/wav2vec2-base-960h" in line and "network" in line
+
+
+def test_a_copy_under_another_name_needs_only_torch_for_its_models(tmp_path):
+    shutil.copytree(ROOT / "zoo", tmp_path / "vendored")
+    blocked = ["zoo", "zoo_checkpoints", "av", "safetensors", "huggingface_hub", "rapidfuzz", "transformers"]
+    script = f"import sys; sys.modules.update(dict.fromkeys({blocked})); import vendored.models, vendored.decoding.ctc"
+    assert run("-c", script, cwd=tmp_path).returncode == 0

@@ -1,0 +1,63 @@
+"""The default model, on the synthetic sample and on LibriSpeech. These need a download."""
+
+import numpy as np
+import pytest
+import torch
+from conftest import SAMPLE, SAMPLE_TEXT, encode, json_lines
+
+import zoo
+from zoo.text.metrics import error_rates
+from zoo.text.normalize import case_only
+
+
+@pytest.mark.parametrize(
+    ("name", "rate", "codec", "container"),
+    [
+        ("8k.wav", 8000, "pcm_s16le", None),
+        ("44k.flac", 44_100, "flac", None),
+        ("48k.wav", 48_000, "pcm_f32le", None),
+        ("clip.m4a", 44_100, "aac", None),
+        ("clip.mp3", 44_100, "mp3", None),
+        ("clip.webm", 48_000, "libopus", None),
+        ("really_mp3.wav", 44_100, "mp3", "mp3"),
+        ("really_wav.mp3", 16_000, "pcm_s16le", "wav"),
+    ],
+)
+def test_the_sample_in_any_form(real_asr, tmp_path, name, rate, codec, container):
+    samples = zoo.audio.read(SAMPLE, rate).numpy()
+    mono = encode(tmp_path / name, samples, rate, codec, container)
+    one_sided = encode(tmp_path / f"stereo_{name}", np.stack([0 * samples, samples]), rate, codec, container)
+    assert [result.text for result in real_asr([mono, one_sided])] == [SAMPLE_TEXT] * 2
+
+
+def test_long_audio_keeps_every_word_and_its_time(real_asr):
+    clip = torch.cat([torch.zeros(3201), zoo.audio.read(SAMPLE)])  # a length that meets each seam elsewhere
+    alone, result = real_asr([clip, clip.repeat(25)], sample_rate=16_000)
+    assert result.text == " ".join([SAMPLE_TEXT] * 25)
+    starts = [word.start + repeat * len(clip) / 16_000 for repeat in range(25) for word in alone.words]
+    assert [word.start for word in result.words] == pytest.approx(starts, abs=0.1)
+
+
+@pytest.fixture(scope="module")
+def librispeech(real_asr, data):
+    rows = json_lines((data / "librispeech" / "manifest.jsonl").read_text())
+    paths = [data / "librispeech" / row["audio_filepath"] for row in rows]
+    return paths, [row["text"] for row in rows], [result.text for result in real_asr(paths)]
+
+
+def test_librispeech_has_the_errors_that_transformers_has(librispeech):
+    _, references, texts = librispeech
+    scores = error_rates(zip(references, texts, strict=True), case_only)
+    assert (scores.words, round(100 * scores.wer, 2), round(100 * scores.cer, 2)) == (1780, 6.18, 1.93)
+
+
+def test_librispeech_in_padded_batches(real_asr, librispeech):
+    paths, _, texts = librispeech
+    assert [result.text for result in real_asr(paths[::-6], batch_size=8)] == texts[::-6]
+
+
+def test_librispeech_joined(real_asr, librispeech):
+    paths, references, texts = (items[:100] for items in librispeech)
+    joined = real_asr(torch.cat([zoo.audio.read(path) for path in paths]), sample_rate=16_000)
+    apart = error_rates(zip(references, texts, strict=True)).wer
+    assert error_rates([(" ".join(references), joined.text)]).wer < apart + 0.01
