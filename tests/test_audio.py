@@ -8,12 +8,13 @@ import av
 import numpy as np
 import pytest
 import torch
-from conftest import A, assert_close, encode, json_lines
+from conftest import SAMPLE, A, assert_close, encode, json_lines
 from hypothesis import given
 from hypothesis import strategies as st
 
 from zoo import AudioError, Segment
 from zoo.audio import read
+from zoo.audio.levelling import level
 from zoo.audio.windows import Windowing, join
 
 SPEECH = read(A)
@@ -181,3 +182,9 @@ def test_windows_give_each_frame_once(samples, block, seam):
     assert (len(windows) == 1) == (samples <= 400)
     outputs = [(frame, frames(window)) for frame, window in windows]
     assert torch.equal(torch.cat(list(join(outputs, lambda earlier, _: int(seam * len(earlier))))), frames(signal))
+
+
+def test_levelling_raises_quiet_speech_but_not_a_pause():
+    loud, hiss = read(SAMPLE), 1e-2 * torch.randn(48_000)
+    assert level(torch.cat([loud, loud / 30]), 16_000)[-len(SPEECH) :].std() > loud.std() / 3
+    assert level(torch.cat([loud, hiss]), 16_000)[-16_000:].std() < 2e-2

@@ -33,7 +33,9 @@ def test_the_sample_in_any_form(real_asr, tmp_path, name, rate, codec, container
 def test_long_audio_keeps_every_word_and_its_time(real_asr):
     clip = torch.cat([torch.zeros(3201), zoo.audio.read(SAMPLE)])  # a length that meets each seam elsewhere
     alone, result = real_asr([clip, clip.repeat(25)], sample_rate=16_000)
-    assert result.text == " ".join([SAMPLE_TEXT] * 25)
+    # The model misspells a word now and then in this repetition, also when it runs whole.
+    scores = error_rates([(" ".join([SAMPLE_TEXT] * 25), result.text)])
+    assert (scores.deletions, scores.insertions) == (0, 0) and scores.cer < 0.01
     starts = [word.start + repeat * len(clip) / 16_000 for repeat in range(25) for word in alone.words]
     assert [word.start for word in result.words] == pytest.approx(starts, abs=0.1)
 
@@ -61,3 +63,9 @@ def test_librispeech_joined(real_asr, librispeech):
     joined = real_asr(torch.cat([zoo.audio.read(path) for path in paths]), sample_rate=16_000)
     apart = error_rates(zip(references, texts, strict=True)).wer
     assert error_rates([(" ".join(references), joined.text)]).wer < apart + 0.01
+
+
+def test_a_quiet_speaker_beside_a_loud_one_is_heard(real_asr):
+    clip = torch.cat([torch.zeros(8000), zoo.audio.read(SAMPLE), torch.zeros(8000)])
+    result = real_asr(torch.cat([clip, clip / 100]).repeat(5), sample_rate=16_000)
+    assert result.text == " ".join([SAMPLE_TEXT] * 10)

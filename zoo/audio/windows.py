@@ -4,25 +4,33 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from .levelling import level
 from .reading import Samples
 
 
 @dataclass(frozen=True)
 class Windowing:
-    """In seconds."""
+    """Lengths are in seconds."""
 
     whole: float = 40  # a recording up to this long is one window
-    size: float = 16
-    overlap: float = 3
+    size: float = 10  # short, as a model normalises a window as a whole and so does worse on mixed voices
+    overlap: float = 2
+    level: bool = False  # even out the loudness within each window of a longer recording
 
     def __post_init__(self) -> None:
         if not 0 < 2 * self.overlap <= self.size <= self.whole:
             raise ValueError("windows need 0 < 2 * overlap <= size <= whole")
 
-    def cut(self, blocks: Iterable[Samples], rate: int, hop: int) -> Iterator[tuple[int, Samples]]:
+    def cut(self, blocks: Iterable[Samples], rate: int, hop: int) -> Iterator[tuple[int, Tensor]]:
         """Each window's first frame and its samples. Windows start on frames, so times cannot drift."""
+
+        def window(samples: Samples) -> Tensor:
+            tensor = torch.tensor(samples)
+            return level(tensor, rate) if self.level else tensor
+
         size, step = round(self.size * rate), max(round((self.size - self.overlap) * rate / hop), 1) * hop
         held, count, frame, limit = [np.zeros(0, np.float32)], 0, 0, self.whole * rate
         for block in blocks:
@@ -30,10 +38,10 @@ class Windowing:
             count += len(block)
             while count > limit:
                 samples = np.concatenate(held)
-                yield frame, samples[:size].copy()
+                yield frame, window(samples[:size])
                 held, count, frame = [samples[step:]], count - step, frame + step // hop
                 limit = 1.25 * size  # the last window runs a little long rather than leave a scrap
-        yield frame, np.concatenate(held)
+        yield frame, (window if frame else torch.from_numpy)(np.concatenate(held))
 
 
 def middle(earlier: Tensor, later: Tensor) -> int:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import checkpoint, runtime
-from ..audio.windows import join
+from ..audio.windows import Windowing, join
 from ..decoding import ctc
 from ..errors import CheckpointError, ZooError
 from ..layers import centre
@@ -22,6 +22,7 @@ class ASR(SpeechTask[ctc.Transcript]):
     """`ASR.load()("talk.m4a").text`. `ASR(model)` runs a model of yours, as it is at each call."""
 
     model: CTC
+    windowing = Windowing(level=True)
 
     def __init__(self, model: nn.Module) -> None:
         if not isinstance(model, CTC):

@@ -55,7 +55,7 @@ class Batcher:
             try:
                 blocks = stream(audio, self.rate, sample_rate=sample_rate)
                 for frame, samples in self.windowing.cut(blocks, self.rate, self.hop):
-                    yield Window(recording, frame, torch.from_numpy(samples))
+                    yield Window(recording, frame, samples)
             except AudioError as error:
                 yield Window(recording, error=error)
 

@@ -20,11 +20,12 @@ Result = TypeVar("Result")
 class SpeechTask(Generic[Result]):
     """A subclass says what to compute for a batch, and how a recording's windows make its result."""
 
+    windowing = Windowing()
+
     def __init__(self, model: nn.Module, encoder: SpeechEncoder) -> None:
         self.model = model.eval()
         self.sample_rate, self.hop = encoder.sample_rate, encoder.hop
         self.frame_seconds = self.hop / self.sample_rate
-        self.windowing = Windowing()
 
     def _forward(self, waveform: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """[B, N] and [B] -> [B, T, ...] and [B]."""

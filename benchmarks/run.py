@@ -1,0 +1,127 @@
+"""Time speech-zoo beside transformers and ONNX Runtime on the CPU, and print the tables.
+
+The peers go into an environment of their own, benchmarks/.peers, with the same release of torch.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import wave
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+import torch
+from engines import ENGINES, MODEL
+
+import zoo
+from zoo.tasks.evaluation import references
+from zoo.text.metrics import error_rates
+from zoo.text.normalize import case_only
+
+HERE = Path(__file__).parent
+SAMPLE = HERE.parent / "samples" / "command.wav"
+PEERS = HERE / ".peers" / "bin" / "python"
+PIPELINE = f"""
+import sys, soundfile, transformers
+samples, _ = soundfile.read(sys.argv[1], dtype="float32")
+print(transformers.pipeline("automatic-speech-recognition", "{MODEL}", device="cpu")(samples)["text"], flush=True)
+"""
+
+
+def install_peers():
+    subprocess.run([sys.executable, "-m", "venv", PEERS.parents[1]], check=True)
+    pip, same_torch = [PEERS, "-m", "pip"], f"torch=={torch.__version__.partition('+')[0]}"
+    subprocess.run([*pip, "install", "--quiet", same_torch, "-r", HERE / "peers.txt"], check=True)
+    frozen = subprocess.run([*pip, "freeze"], check=True, capture_output=True, text=True).stdout.split()
+    print(*(line for line in frozen if line.partition("==")[0] in ("torch", "transformers", "onnxruntime")), sep=", ")
+
+
+class Contender:
+    def __init__(self, name, folder):
+        self.log = folder / f"{name}.log"
+        command = [sys.executable if name.startswith("speech-zoo") else PEERS, HERE / "engines.py", name, folder]
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True
+            )
+        self.run("3 s")
+
+    def run(self, workload):
+        print(workload, file=self.process.stdin, flush=True)
+        return json.loads(self.process.stdout.readline() or sys.exit(self.log.read_text()))
+
+
+def throughput(folder, rows, rounds):
+    clips = [zoo.audio.read(row.audio).numpy() for row in rows] or [zoo.audio.read(SAMPLE).numpy()]
+    speech = np.resize(np.concatenate(clips), 15 * 16_000)
+    workloads = {"3 s": [speech[: 3 * 16_000]], "15 s": [speech]} | ({"whole set": clips} if rows else {})
+    for workload, samples in workloads.items():
+        np.savez(folder / f"{workload}.npz", *samples)
+
+    contenders = {name: Contender(name, folder) for name in ENGINES}
+    times, texts = defaultdict(list), {}
+    # Contenders take turns, so that a machine whose speed drifts treats them alike.
+    for workload, turns, runs in [("3 s", 5 * rounds, 5), ("15 s", 3 * rounds, 2), ("whole set", rounds, 1)]:
+        for _ in range(turns if workload in workloads else 0):
+            for name, contender in contenders.items():
+                time.sleep(0.3)  # the last one's threads spin for a while
+                contender.run("3 s" if workload == "whole set" else workload)
+                for _ in range(runs):
+                    answer = contender.run(workload)
+                    times[name, workload].append(answer["seconds"])
+                    texts[name] = answer["texts"]
+    for contender in contenders.values():
+        contender.process.communicate()
+
+    median = {key: statistics.median(values) for key, values in times.items()}
+    columns = ["Median time (and over ours)", *workloads, *(["WER", "Same text as transformers"] if rows else [])]
+    print("\n| " + " | ".join(columns) + " |\n" + "| --- " * len(columns) + "|")
+    for name in ENGINES:
+        cells = [f"{median[name, w]:.3f} s ({median[name, w] / median['speech-zoo', w]:.2f}x)" for w in workloads]
+        if rows:
+            scores = error_rates(zip((row.text for row in rows), texts[name], strict=True), case_only)
+            same = sum(ours == theirs for ours, theirs in zip(texts[name], texts["transformers"], strict=True))
+            cells += [f"{scores.wer:.2%}", f"{same} of {len(rows)}"]
+        print(f"| {name} | {' | '.join(cells)} |")
+
+
+def start_up(folder, rounds):
+    """Both find the model on disk and use no network. The pipeline is spared resampling."""
+    clip = folder / "clip.wav"
+    with wave.open(str(clip), "wb") as file:
+        file.setparams((1, 2, 16_000, 0, "NONE", ""))
+        file.writeframes((zoo.audio.read(SAMPLE).clamp(-1, 1) * 32767).short().numpy().tobytes())
+    commands = {
+        "zoo transcribe": [sys.executable, "-m", "zoo", "transcribe", "--device=cpu", clip],
+        "transformers pipeline": [PEERS, "-c", PIPELINE, clip],
+    }
+    times, offline = defaultdict(list), os.environ | {"HF_HUB_OFFLINE": "1"}
+    for _ in range(3 * rounds):
+        for name, command in commands.items():
+            start = time.perf_counter()
+            with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=offline) as process:
+                if b"KITCHEN" not in process.stdout.readline():
+                    sys.exit(f"{name} gave no transcript")
+                times[name].append(time.perf_counter() - start)
+    print("\n| Process start to first transcript | Median time (and over ours) |\n| --- | --- |")
+    median = {name: statistics.median(values) for name, values in times.items()}
+    for name, seconds in median.items():
+        print(f"| {name} | {seconds:.2f} s ({seconds / median['zoo transcribe']:.2f}x) |")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("manifest", nargs="?", help="English clips with transcripts; without it, only the sample")
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    install_peers()
+    print(f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}")
+    with tempfile.TemporaryDirectory() as scratch:
+        throughput(Path(scratch), references(args.manifest) if args.manifest else [], args.rounds)
+        start_up(Path(scratch), args.rounds)
