@@ -116,23 +116,19 @@ class FusedFeedForward(Twin, FeedForward):
         return self.down(self.dropout(onednn.linear_gelu(x, self.up.packed, self.up.bias)))
 
 
-class WholeScores(Twin, DotProduct):
-    """Attention as two plain products, which beat the fused kernel's many small ones."""
+class HeadByHead(Twin, DotProduct):
+    """Attention as two oneDNN products for each head, which beats the fused kernel on all but short clips."""
 
-    # From here on, one head's product is large enough to be worth a call to oneDNN.
-    MANY_FRAMES = 280
+    MIN_FRAMES = 280
 
     def infer(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
         batch, heads, frames, dim = query.shape
-        if mask.shape != (batch, 1, 1, key.shape[2]):
+        if frames < self.MIN_FRAMES or mask.shape != (batch, 1, 1, key.shape[2]):
             return DotProduct.forward(self, query, key, value, mask)
+        # A mask over the keys is the bias of a linear layer whose weight is the keys.
         bias = torch.where(mask, 0.0, torch.finfo(query.dtype).min)[:, 0, 0]  # [B, keys]
         context = query.new_empty(batch, frames, heads, value.shape[-1])
         for row in range(batch):
-            if frames < self.MANY_FRAMES:
-                scores = torch.baddbmm(bias[row], query[row], key[row].mT, alpha=dim**-0.5)  # [H, T, keys]
-                context[row] = (torch.softmax(scores, -1, out=scores) @ value[row]).transpose(0, 1)
-                continue
             for head in range(heads):
                 scores = onednn.linear(query[row, head] * dim**-0.5, key[row, head].contiguous(), bias[row])
                 weights = torch.softmax(scores, -1, out=scores)  # [T, keys]
@@ -141,4 +137,4 @@ class WholeScores(Twin, DotProduct):
 
 
 # A layer takes the first that suits it.
-TWINS: list[type[Twin]] = [PackedLinear, WinogradConv1d, UnfoldedConv1d, FourierConv1d, FusedFeedForward, WholeScores]
+TWINS: list[type[Twin]] = [PackedLinear, WinogradConv1d, UnfoldedConv1d, FourierConv1d, FusedFeedForward, HeadByHead]
