@@ -1,9 +1,11 @@
 """The `zoo` command. It exits with 0, with 1 if any input was bad, and with 2 for a wrong call."""
 
+import gc
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from ..errors import ZooError, reason
 from .arguments import WrongCall, parse
@@ -17,7 +19,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             from .listing import list_models
 
             return list_models(args)
-        from . import commands  # imports torch, which takes a second
+        with _no_collection():
+            from . import commands  # imports torch
 
         return int(getattr(commands, args.command)(args))
     except ZooError as error:
@@ -32,3 +35,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Spare the garbage collector the many objects that imports make. Scanning them is a fifth of a short run."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
