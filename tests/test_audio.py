@@ -80,6 +80,11 @@ def test_every_channel_counts_the_same(channel, tmp_path):
     assert_close(read(encode(tmp_path / "surround.wav", surround)), SPEECH / 6, 1e-6)
 
 
+def test_tags_that_are_not_utf8():
+    content, info = Path(A).read_bytes(), b"LIST\x10\0\0\0INFOINAM\x04\0\0\0\xe9t\xe9\0"
+    assert torch.equal(read(content[:36] + info + content[36:]), SPEECH)
+
+
 def test_joined_mp3s_of_different_rates(tmp_path):
     parts = [encode(tmp_path / f"{rate}.mp3", tone(rate, seconds=2), rate, "mp3") for rate in (44_100, 32_000)]
     assert len(read(b"".join(Path(part).read_bytes() for part in parts))) / 16_000 == pytest.approx(4, abs=0.15)

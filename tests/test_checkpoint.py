@@ -89,6 +89,16 @@ class TestConversion:
         with pytest.raises(CheckpointError, match=file):
             zoo.load(source)
 
+    def test_a_blank_that_spells_something(self, source):
+        edit_json(source / "config.json", ctc_token_id=None, pad_token_id=33)
+        with pytest.raises(CheckpointError, match="pad_token_id = 33"):
+            zoo.load(source)
+
+    def test_nan_weights_give_no_empty_transcript(self, source):
+        edit_tensors(source, **{"lm_head.bias": torch.full((38,), torch.nan)})
+        with pytest.raises(zoo.AudioError, match="the model gives NaN"):
+            zoo.ASR.load(source)(B)
+
     def test_the_mask_embedding_may_be_absent(self, source):
         edit_tensors(source, **{"hubert.masked_spec_embed": None})
         assert zoo.ASR.load(source)(B).text == TEXT_B
@@ -175,6 +185,38 @@ class TestSaving:
             zoo.load(tmp_path)
         assert_same_model(zoo.load(tmp_path, into=other), model)
 
+    def test_into_must_be_built_as_the_saved_model_was(self, model, tmp_path):
+        model.encoder.layers[0].feed_forward.activation = nn.ReLU()
+        zoo.save(model, tmp_path)
+        with pytest.raises(CheckpointError, match=r"differs from yours in .*activation"):
+            zoo.load(tmp_path, into=zoo.load(ORACLE / "checkpoint"))
+
+    def test_any_module_at_all(self, tmp_path):
+        zoo.save(saved := nn.Sequential(nn.Linear(2, 3)), tmp_path)
+        assert_close(zoo.load(tmp_path, into=nn.Sequential(nn.Linear(2, 3))).state_dict(), saved.state_dict(), 0)
+
+    @pytest.mark.parametrize("wrap", [nn.DataParallel, lambda model: torch.compile(model, backend="eager")])
+    def test_wrappers_are_left_behind(self, model, tmp_path, wrap):
+        zoo.save(wrap(model), tmp_path)
+        assert_same_model(zoo.load(tmp_path), model.cpu())
+
+    def test_a_loaded_model_is_free_of_its_file(self, model, tmp_path):
+        zoo.save(model, tmp_path)
+        loaded, path = zoo.load(tmp_path), tmp_path / "model.safetensors"
+        path.write_bytes(bytes(path.stat().st_size))
+        assert_same_model(loaded, model)
+
+    def test_a_save_cut_short_loads_no_mixture_and_can_be_repeated(self, model, tmp_path):
+        zoo.save(model, tmp_path)
+        old_weights = (tmp_path / "model.safetensors").read_bytes()
+        model.vocabulary = zoo.Vocabulary(model.vocabulary.tokens[::-1])
+        zoo.save(model, tmp_path)
+        (tmp_path / "model.safetensors").write_bytes(old_weights)
+        with pytest.raises(CheckpointError, match="different models"):
+            zoo.load(tmp_path)
+        zoo.save(model, tmp_path)
+        assert zoo.load(tmp_path).vocabulary == model.vocabulary
+
     def test_a_head_that_does_not_fit_its_vocabulary(self, model, tmp_path):
         model.output = nn.Linear(32, 3)
         with pytest.raises(CheckpointError, match="3 classes"):
@@ -186,7 +228,7 @@ class TestSaving:
         assert (source / "model.safetensors").read_bytes() == (ORACLE / "checkpoint/model.safetensors").read_bytes()
 
     def test_a_full_disk_leaves_the_old_checkpoint(self, model, tmp_path, monkeypatch):
-        def fill(tensors, path):
+        def fill(tensors, path, metadata):
             path.write_bytes(b"half")
             raise OSError(28, "No space left on device")
 

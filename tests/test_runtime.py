@@ -10,10 +10,11 @@ from conftest import ORACLE, TEXT_B, A, B, assert_close
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.nn.utils import prune
 
 import zoo
-from zoo.layers import Conv1d, DotProduct, WeightNormConv1d, length_mask
-from zoo.runtime import onednn, pack, unpack
+from zoo.layers import Conv1d, DotProduct, UtteranceNorm, WeightNormConv1d, length_mask
+from zoo.runtime import Packed, onednn, pack, unpack
 
 needs_onednn = pytest.mark.skipif(not onednn.available(), reason="needs oneDNN on an x86 CPU")
 
@@ -82,27 +83,64 @@ def test_replaced_layers_take_effect_when_packed(model, activation):
     assert_close(packed(waveform), model(waveform))
 
 
+def zero_by_state_dict(model):
+    model.load_state_dict({"output.weight": torch.zeros(38, 32)}, strict=False)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.output.weight.data.zero_(),
+        lambda model: model.encoder.position.conv.gain.data.zero_(),
+        lambda model: model.encoder.extractor.blocks[1].conv.weight.data.mul_(2),
+        lambda model: [p.data.mul_(0.9) for p in model.parameters()],
+        lambda model: model.state_dict()["output.weight"].zero_(),
+        lambda model: setattr(model.output, "weight", nn.Parameter(torch.zeros(38, 32))),
+        lambda model: prune.l1_unstructured(model.output, "weight", 0.5),
+        lambda model: setattr(model.interface[1], "weight", model.interface[0].weight),
+        lambda model: setattr(model.encoder.extractor.blocks[0], "layer_norm", nn.LayerNorm(16)),
+        lambda model: setattr(model.encoder.extractor.blocks[1], "group_norm", UtteranceNorm(16)),
+        lambda model: model.encoder.extractor.blocks.pop(6),
+        lambda model: model.double(),
+        zero_by_state_dict,
+    ],
+)
+@torch.no_grad()
+def test_any_change_to_a_packed_model_takes_effect(model, change):
+    packed, waveform = pack(copy.deepcopy(model)), torch.randn(1, 48_000)
+    change(model), change(packed)
+    assert_close(packed(waveform), model(waveform), 2e-4)
+    assert_close(pack(packed)(waveform), model(waveform), 2e-4)
+
+
 @needs_onednn
-def test_no_weight_can_go_stale(asr):
-    with pytest.raises(AttributeError, match="unpack"):
-        asr.model.output.weight.data.zero_()
-    unpack(asr.model).output.weight.data.zero_()
-    assert asr(B).text != TEXT_B
+def test_transcribing_leaves_a_model_packed(asr):
+    asr([A, B])
+    assert all(module.packed is not None for module in asr.model.modules() if isinstance(module, Packed))
+
+
+def test_packing_between_training_steps(model):
+    optimizer, before = torch.optim.SGD(model.parameters(), 0.1), model.output.weight.clone()
+    with torch.inference_mode():
+        pack(model)(torch.randn(1, 4000))
+        model.state_dict()
+    model.train()(torch.randn(1, 4000))[0].mean().backward()
+    optimizer.step()
+    assert (model.output.weight != before).any()
 
 
 def test_asr_runs_a_users_model_as_it_is_now(model):
-    asr = zoo.ASR(model)
+    asr = zoo.ASR(model.train())
     assert asr(B).text == TEXT_B
+    assert all(module.training for module in model.modules())
     model.output.weight.data.zero_()
     assert asr(B).text != TEXT_B
 
 
-@pytest.mark.parametrize("undo", [unpack, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m)), lambda m: m.train()])
+@pytest.mark.parametrize("undo", [lambda m: m, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
 def test_the_exact_model_comes_back(model, undo):
     model.encoder.extractor.requires_grad_(False)
-    packed = pack(pack(copy.deepcopy(model)))
-    assert_close(packed.state_dict(), model.state_dict(), 0)
-    restored = undo(packed)
+    restored = unpack(undo(pack(pack(copy.deepcopy(model)))))
     assert repr(restored) == repr(model)
     assert_close(list(restored.parameters()), list(model.parameters()), 0)
     assert [p.requires_grad for p in restored.parameters()] == [p.requires_grad for p in model.parameters()]

@@ -46,7 +46,13 @@ class UtteranceNorm(nn.Module):
 
 
 class Conv1d(nn.Conv1d):
-    """`nn.Conv1d` over [B, T, C]."""
+    """`nn.Conv1d` over [B, T, C], padded with a given number of zeros."""
+
+    def __init__(
+        self, inputs: int, outputs: int, kernel_size: int, stride: int = 1, *,
+        padding: int = 0, dilation: int = 1, groups: int = 1, bias: bool = True,
+    ) -> None:  # fmt: skip
+        super().__init__(inputs, outputs, kernel_size, stride, int(padding), dilation, groups, bias)
 
     def kernel(self) -> Tensor:
         return self.weight

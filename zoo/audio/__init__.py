@@ -2,5 +2,6 @@
 
 from .reading import Audio, name_of, read, stated_seconds, stream
 from .segment import Segment
+from .windows import Windowing
 
-__all__ = ["Audio", "Segment", "name_of", "read", "stated_seconds", "stream"]
+__all__ = ["Audio", "Segment", "Windowing", "name_of", "read", "stated_seconds", "stream"]

@@ -27,6 +27,8 @@ Audio = str | os.PathLike[str] | Segment | bytes | bytearray | memoryview | Bina
 SAMPLE_RATES = range(1_000, 768_001)
 MAX_CHANNELS = 64
 MAX_GAP_SECONDS = 600
+# Before release 19, av refuses a file whose tags are not UTF-8 unless told otherwise.
+_LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
 HEADERLESS = (".g722", ".gsm")  # telephone formats that only their extension identifies
 MAX_SAMPLE = 2.0**32  # floats on the scale of integer PCM pass; much more would overflow when squared
 
@@ -139,7 +141,7 @@ def _open(audio: Any, stack: ExitStack) -> InputContainer:
     options = {"protocol_whitelist": "none"}
     file: Any = SimpleNamespace(read=audio.read, seek=audio.seek, tell=audio.tell)
     file.name = f"audio{suffix}" if suffix in HEADERLESS else "audio"
-    return stack.enter_context(av.open(file, "r", container_options=options, metadata_errors="replace"))
+    return stack.enter_context(av.open(file, "r", container_options=options, **_LENIENT_TAGS))
 
 
 def _decode(audio: Audio, rate: int) -> Iterator[Samples]:

@@ -1,5 +1,6 @@
 """From a catalog name, Hub id or folder to a model, and from a model to a folder."""
 
+import logging
 import os
 from pathlib import Path
 
@@ -28,19 +29,18 @@ def load(
     `into` receives the weights, for a checkpoint saved from a model with modules of your own.
     """
     source = _locate(model)
-    if isinstance(source, str):
-        # The Hub is asked only when nothing is converted yet, or its client has fetched another commit since.
-        loaded = cache.find(source, hub.downloaded_commit(source), into)
-        if loaded is None:
-            folder = hub.download(source)
-            loaded = cache.add(source, folder.name, lambda: _read(folder), into)
-    elif format.is_ours(source):
-        loaded = format.read(source, into)
+    ours = isinstance(source, Path) and format.is_ours(source)
+    if into is not None:
+        if not ours:
+            raise CheckpointError(f"{model}: into= needs a folder that zoo.save or zoo convert wrote")
+        format.read_into(loaded := into, Path(source))
+    elif isinstance(source, str):
+        loaded = _from_hub(source)
+    elif ours:
+        loaded = format.read(source)
     else:
         name, version = str(source.resolve()), cache.folder_version(source)
-        loaded = cache.find(name, version, into)
-        if loaded is None:
-            loaded = cache.add(name, version, lambda: _read(source), into)
+        loaded = cache.find(name, version) or cache.add(name, version, lambda: from_transformers.convert(source))
     return place(loaded, device, precision).eval()
 
 
@@ -55,6 +55,20 @@ def convert(model: str | os.PathLike[str], folder: str | os.PathLike[str]) -> No
         raise CheckpointError(f"{folder}: already holds a checkpoint; choose another folder")
     source = _locate(model)
     save(_read(hub.download(source) if isinstance(source, str) else source), folder)
+
+
+def _from_hub(name: str) -> nn.Module:
+    # The Hub is asked only when nothing is converted yet, or its client has fetched another commit since.
+    if converted := cache.find(name, hub.downloaded_version(name)):
+        return converted
+    try:
+        folder = hub.download(name)
+        return cache.add(name, hub.version(folder), lambda: _read(folder))
+    except CheckpointError as error:
+        if not (earlier := cache.find(name, None)):
+            raise
+        logging.getLogger(__name__).warning("%s; using the version that was converted earlier", error)
+        return earlier
 
 
 def _read(folder: Path) -> nn.Module:

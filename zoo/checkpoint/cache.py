@@ -31,19 +31,20 @@ def root() -> Path:
 
 def folder_version(folder: Path) -> str:
     """Changes whenever a file does. The change time catches copies that keep the modification time."""
-    stats = {path.name: path.stat() for path in folder.iterdir() if path.suffix in (".json", ".safetensors", ".bin")}
+    files = [path for path in folder.iterdir() if path.suffix in (".json", ".safetensors", ".bin") and path.exists()]
+    stats = {path.name: path.stat() for path in files}
     return _digest(sorted((name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats.items()))
 
 
-def find(source: str, version: str | None, into: nn.Module | None) -> nn.Module | None:
+def find(source: str, version: str | None) -> nn.Module | None:
     """The conversion of this version of the source, or of any if None. A damaged one counts as absent."""
     for entry in _shelf(source).glob(_entry_name(version or "*")):
         with suppress(CheckpointError):
-            return format.read(entry, into)
+            return format.read(entry, mapped=True)
     return None
 
 
-def add(source: str, version: str, convert: Callable[[], nn.Module], into: nn.Module | None) -> nn.Module:
+def add(source: str, version: str, convert: Callable[[], nn.Module]) -> nn.Module:
     """Convert this version of the source, in place of any other, unless another process just did."""
     from filelock import FileLock
 
@@ -52,12 +53,12 @@ def add(source: str, version: str, convert: Callable[[], nn.Module], into: nn.Mo
     try:
         shelf.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{shelf}.lock"):
-            if find(source, version, None) is None:
+            if find(source, version) is None:
                 model = convert()
                 shutil.rmtree(shelf, ignore_errors=True)  # older versions, and what a killed process left
                 format.write(model, staging)
                 staging.rename(entry)
-            return format.read(entry, into)
+            return format.read(entry, mapped=True)
     except OSError as error:
         raise CheckpointError(f"{shelf.parent}: cannot use this cache ({reason(error)}); set ZOO_CACHE") from error
 

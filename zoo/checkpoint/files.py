@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..errors import CheckpointError, reason
@@ -32,19 +31,23 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors, as views of the mapped file, and its metadata."""
+    try:
+        with safe_open(path, "pt") as file:
+            return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
+    except (OSError, RuntimeError, SafetensorError) as error:
+        raise CheckpointError(f"{path}: missing, damaged or a Git LFS pointer: {reason(error)}") from error
+
+
 def read_tensors(path: Path) -> dict[str, Tensor]:
     """A safetensors file, or a pickle that holds nothing but named tensors. Neither can run code."""
-    if not path.is_file():
-        raise CheckpointError(f"{path}: no such file")
     if path.suffix == ".safetensors":
-        try:
-            return load_file(path)
-        except (OSError, SafetensorError) as error:
-            raise CheckpointError(f"{path}: damaged or not a safetensors file: {reason(error)}") from error
+        return read_safetensors(path)[0]
     try:
         content = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged pickle can raise anything
-        raise CheckpointError(f"{path}: damaged, or holds more than tensors, which is unsafe to load") from error
+        raise CheckpointError(f"{path}: missing, damaged, a Git LFS pointer, or more than plain tensors") from error
     if not isinstance(content, dict) or not all(type(k) is str and isinstance(v, Tensor) for k, v in content.items()):
         raise CheckpointError(f"{path}: not a flat dictionary of tensors")
     return content
@@ -56,7 +59,7 @@ def check_tensors(found: Mapping[str, Tensor], expected: Mapping[str, Tensor], w
         "missing": [name for name in expected if name not in found],
         "unknown": [name for name in found if name not in expected],
         "misshapen": [
-            f"{name} is {_describe(found[name])}, not {_describe(tensor)}"
+            f"{name} is {_shape(found[name])}, not {_shape(tensor)}"
             for name, tensor in expected.items()
             if name in found
             and (found[name].shape != tensor.shape or found[name].is_floating_point() != tensor.is_floating_point())
@@ -71,7 +74,7 @@ def some(names: list[str], limit: int = 5) -> str:
     return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
 
 
-def _describe(tensor: Tensor) -> str:
+def _shape(tensor: Tensor) -> str:
     return f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
 
 

@@ -60,6 +60,13 @@ OPTIONS = {
     "channel_mask_at_least": "mask_feature_min_masks",
 }
 PREPROCESSOR_OPTIONS = {"normalize": "do_normalize", "sample_rate": "sampling_rate"}
+SPECIAL_TOKENS = {
+    "pad_token": "<pad>",
+    "bos_token": "<s>",
+    "eos_token": "</s>",
+    "unk_token": "<unk>",
+    "word_delimiter_token": "|",
+}
 HEAD_OPTIONS = {"interface_layers": "num_interface_layers", "dropout": "final_dropout"}
 
 # Options that we implement for these values only. Any that no table names must be off: null, false, 0 or empty.
@@ -78,6 +85,7 @@ WITHOUT_EFFECT = re.compile(
     r"|output_(attentions|hidden_states)|use_cache|attn_implementation|tie_word_embeddings|(bos|eos)_token_id"
     r"|finetuning_task|max_length|num_beams|num_beam_groups|num_return_sequences|temperature|top_[kp]|typical_p"
     r"|(length|repetition)_penalty|num_feat_extract_layers|sampling_rate"
+    r"|torchscript|name_or_path|model_name|task_specific_params|attention_probs_dropout_prob"
     # Losses, and heads or adapters whose tensors would be refused.
     r"|ctc_loss_reduction|ctc_zero_infinity|(proj_)?codevector_dim|num_codevector.*|num_negatives"
     r"|contrastive_logits_temperature|diversity_loss_weight|feat_quantizer_dropout|classifier_proj_size|id2label"
@@ -123,13 +131,14 @@ def convert(folder: Path) -> nn.Module:
     tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(PRETRAINING_TENSORS)}
 
     with torch.device("meta"):
-        model: Hubert | CTC = Hubert(encoder_config)
+        encoder = Hubert(encoder_config)
+        model: nn.Module = encoder
         if "lm_head.weight" in tensors or "ForCTC" in str(config.get("architectures")):
             options = _translate(config, HEAD_OPTIONS)
             if not config.get("add_interface"):
                 options["interface_layers"] = 0
             head = make_config(CTCConfig, options, folder / "config.json", HEAD_OPTIONS)
-            model = CTC(Hubert(encoder_config), _vocabulary(config, folder), head)
+            model = CTC(encoder, _vocabulary(config, folder), head)
 
     prefix = f"{config['model_type']}." if any(name.startswith(f"{config['model_type']}.") for name in tensors) else ""
     skeleton = model.state_dict()
@@ -184,7 +193,9 @@ def _check_options(config: dict[str, Any], where: Path) -> None:
         if value and name not in known and not READ_BELOW.fullmatch(name) and not WITHOUT_EFFECT.fullmatch(name)
     ]
     if refused:
-        raise CheckpointError(f"{where}: options that are not implemented: {some(refused)}")
+        raise CheckpointError(
+            f"{where}: options that are not implemented: {some(refused)}; remove any that has no effect"
+        )
 
 
 def _check_allowed(settings: dict[str, Any], where: Path) -> None:
@@ -221,41 +232,50 @@ def _encoder_config(config: dict[str, Any], folder: Path) -> HubertConfig:
 
 def _vocabulary(config: dict[str, Any], folder: Path) -> Vocabulary:
     where = folder / "vocab.json"
-    if not where.exists():
-        raise CheckpointError(f"{folder}: has a CTC head but no vocab.json; save the tokenizer beside the model")
     settings = _optional_json(folder / "special_tokens_map.json") | _optional_json(folder / "tokenizer_config.json")
+    pad, bos, eos, unk, delimiter = (
+        str(token.get("content") if isinstance(token, dict) else token)
+        for token in (settings.get(option) or default for option, default in SPECIAL_TOKENS.items())
+    )
+    # The tokenizer appends these to any vocabulary that lacks them, often after the head was sized.
+    tokens = _head_tokens(
+        _read_tokens(where, settings), config.get("vocab_size", 32), {bos, eos, unk, delimiter}, where
+    )
 
-    def special(role: str, default: str) -> str:
-        token = settings.get(f"{role}_token") or default
-        return str(token.get("content") if isinstance(token, dict) else token)
+    # transformers trains with pad_token_id as the blank, but decodes with the tokenizer's pad token. Both stay silent.
+    option = "pad_token_id" if config.get("ctc_token_id") is None else "ctc_token_id"
+    blank, silent = config.get(option, 0), [index for index, token in enumerate(tokens) if token in (pad, bos, eos)]
+    if blank not in (silent if option == "pad_token_id" else range(len(tokens))):
+        raise CheckpointError(f"{where}: the config's blank, {option} = {blank!r}, is not a token such as {pad!r}")
+    values = {
+        "tokens": [token.lower() for token in tokens] if settings.get("do_lower_case") else tokens,
+        "blank": blank,
+        "delimiter": delimiter,
+        "unspoken": [index for index in silent if index != blank],
+    }
+    return make_config(Vocabulary, values, where, {"blank": option})
 
+
+def _read_tokens(where: Path, settings: dict[str, Any]) -> dict[int, str]:
+    if not where.exists():
+        raise CheckpointError(f"{where}: is missing, and a CTC head needs it; save the tokenizer beside the model")
     try:
-        pairs = [*read_json(where).items(), *_optional_json(folder / "added_tokens.json").items()]
-        pairs += [(token["content"], int(i)) for i, token in settings.get("added_tokens_decoder", {}).items()]
+        vocab = read_json(where)
+        vocab = vocab.get(settings.get("target_lang") or "", vocab)
+        # Newer releases list added tokens in the tokenizer's config, and then ignore their own file.
+        added = {token["content"]: int(index) for index, token in settings.get("added_tokens_decoder", {}).items()}
+        pairs = [*vocab.items(), *(added or _optional_json(where.with_name("added_tokens.json"))).items()]
         tokens = {index: token for token, index in pairs}
     except (AttributeError, KeyError, TypeError) as error:
         raise CheckpointError(f"{where}: not a flat table of tokens and ids") from error
     if shared := [repr(token) for token, index in pairs if tokens[index] != token]:
         raise CheckpointError(f"{where}: tokens that share an id with another: {some(shared)}")
+    return tokens
 
-    # The tokenizer adds these to any vocabulary that lacks them, often after the head was sized.
-    pad, *unspoken = special("pad", "<pad>"), special("bos", "<s>"), special("eos", "</s>")
-    appended = {*unspoken, special("unk", "<unk>"), special("word_delimiter", "|")}
-    size = config.get("vocab_size", 32)
+
+def _head_tokens(tokens: dict[int, str], size: Any, may_lie_beyond: set[str], where: Path) -> list[str]:
     if type(size) is not int or size > len(tokens) or any(index not in tokens for index in range(size)):
         raise CheckpointError(f"{where}: its {len(tokens)} tokens do not name the head's {size} classes (vocab_size)")
-    if extra := [repr(token) for index, token in tokens.items() if index not in range(size) and token not in appended]:
+    if extra := [repr(token) for i, token in tokens.items() if i not in range(size) and token not in may_lie_beyond]:
         raise CheckpointError(f"{where}: tokens beyond the head's {size} classes (vocab_size): {some(extra)}")
-
-    # transformers trains with pad_token_id as the blank, but decodes with the tokenizer's pad token. Both stay silent.
-    option = "pad_token_id" if config.get("ctc_token_id") is None else "ctc_token_id"
-    blank = config.get(option, 0)
-    if blank not in range(size) or (tokens[blank] != pad and len(tokens[blank]) == 1):
-        raise CheckpointError(f"{where}: the config's blank, {option} = {blank!r}, is a letter or no token here")
-    values = {
-        "tokens": [tokens[i].lower() if settings.get("do_lower_case") else tokens[i] for i in range(size)],
-        "blank": blank,
-        "delimiter": special("word_delimiter", "|"),
-        "unspoken": [i for i in range(size) if i != blank and tokens[i] in (pad, *unspoken)],
-    }
-    return make_config(Vocabulary, values, where, {"blank": option})
+    return [tokens[index] for index in range(size)]

@@ -12,13 +12,18 @@ def is_hub_id(name: str) -> bool:
     return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@\S+)?", name) is not None
 
 
-def downloaded_commit(name: str) -> str | None:
-    """The commit of the copy in the Hub client's own cache, if there is one. Uses no network."""
+def version(snapshot: Path) -> str:
+    """The commit, and how many settings files are there, as another program may have fetched only some."""
+    return f"{snapshot.name}-{sum((snapshot / file).exists() for file in SETTINGS_FILES)}"
+
+
+def downloaded_version(name: str) -> str | None:
+    """The version in the Hub client's own cache, if there is one. Uses no network."""
     from huggingface_hub import try_to_load_from_cache
 
     repo, _, revision = name.partition("@")
     config = try_to_load_from_cache(repo, "config.json", revision=revision or None)
-    return Path(config).parent.name if isinstance(config, str) else None
+    return version(Path(config).parent) if isinstance(config, str) else None
 
 
 def download(name: str) -> Path:

@@ -13,7 +13,10 @@ class SpeechEncoder(Protocol):
 
     dim: int
     sample_rate: int
-    hop: int  # samples from one frame to the next
+
+    @property
+    def hop(self) -> int:
+        """Samples from one frame to the next."""
 
     def __call__(self, waveform: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Samples [B, N] and their lengths [B] -> features [B, T, D] and their lengths [B]."""

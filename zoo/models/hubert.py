@@ -111,15 +111,27 @@ class FeatureExtractor(nn.Module):
     def __init__(self, config: HubertConfig) -> None:
         super().__init__()
         self.blocks = nn.ModuleList(ConvBlock(config, index) for index in range(len(config.conv_channels)))
-        self.hop = self.reach = 1
-        for kernel, stride in zip(config.conv_kernels, config.conv_strides, strict=True):
-            self.reach += (kernel - 1) * self.hop
-            self.hop *= stride
 
     def forward(self, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        if x.shape[1] < self.reach:  # convolutions would refuse this; it comes out with length 0
+            x = F.pad(x, (0, 0, 0, self.reach - x.shape[1]))
         for block in self.blocks:
             x, lengths = block(x, lengths)
         return x, lengths
+
+    @property
+    def hop(self) -> int:
+        return math.prod(conv.stride[0] for conv in self._convs())
+
+    @property
+    def reach(self) -> int:
+        reach = 1
+        for conv in reversed(self._convs()):
+            reach = (reach - 1) * conv.stride[0] + conv.kernel_size[0]
+        return reach
+
+    def _convs(self) -> list[nn.Conv1d]:
+        return [module for module in self.modules() if isinstance(module, nn.Conv1d)]
 
 
 class FeatureProjection(nn.Module):
@@ -201,7 +213,7 @@ class Hubert(nn.Module):
         self.layers = nn.ModuleList(TransformerLayer(config) for _ in range(config.depth))
         self.norm = nn.LayerNorm(config.dim, config.norm_eps)  # after pre-norm layers, before post-norm ones
 
-        self.dim, self.sample_rate, self.hop = config.dim, config.sample_rate, self.extractor.hop
+        self.dim, self.sample_rate = config.dim, config.sample_rate
         if not self.norm.weight.is_meta:  # a model on the meta device is about to get a checkpoint's weights
             self.apply(_initialize)
 
@@ -229,11 +241,19 @@ class Hubert(nn.Module):
 
         states = {0: x} if 0 in chosen else {}
         for number, layer in enumerate(self.layers[: max(chosen)], start=1):
-            if not (self.training and torch.rand(()) < self.config.layer_drop):
+            dropped = self.training and self.config.layer_drop > 0 and torch.rand(()) < self.config.layer_drop
+            if not dropped:
                 x = layer(x, mask)
             if number in chosen:
                 states[number] = x
         return states, lengths
+
+    @property
+    def hop(self) -> int:
+        return self.extractor.hop
+
+    def extra_repr(self) -> str:
+        return f"sample_rate={self.sample_rate}, normalize={self.config.normalize}"
 
     def check_layers(self, layers: Iterable[int]) -> list[int]:
         chosen = sorted(set(layers))
@@ -246,18 +266,16 @@ class Hubert(nn.Module):
         if waveform.ndim != 2 or not waveform.is_floating_point():
             raise ValueError(f"expected floats of shape [batch, samples], not {waveform.dtype} {list(waveform.shape)}")
         batch, samples = waveform.shape
-        lengths = torch.full((batch,), samples) if lengths is None else lengths
-        if lengths.shape != (batch,):
-            raise ValueError(f"expected lengths of shape [{batch}], not {list(lengths.shape)}")
+        lengths = torch.full((batch,), samples) if lengths is None else torch.as_tensor(lengths)
+        if lengths.shape != (batch,) or lengths.is_floating_point():
+            raise ValueError(f"expected {batch} counts of samples, not {lengths.dtype} {list(lengths.shape)}")
         lengths = lengths.to(waveform.device).clamp(max=samples)
 
         x = waveform.masked_fill(~length_mask(lengths, samples), 0)[:, :, None]
         if self.config.normalize:
             x, variance = centre(x, lengths)
             x = x * torch.rsqrt(variance + 1e-7)
-        # Convolutions refuse input shorter than their kernel. Such a clip comes out with length 0.
-        x = F.pad(x, (0, 0, 0, torch.sym_max(self.extractor.reach - samples, 0)))
-        return x.to(self.norm.weight.dtype), lengths
+        return x.to(next(self.parameters(), x).dtype), lengths
 
 
 @torch.no_grad()

@@ -4,6 +4,7 @@
 layer's place, name and hooks, so there is still one forward pass, the model's own.
 """
 
+from collections import Counter
 from typing import TypeVar
 
 import torch
@@ -12,7 +13,7 @@ from torch import nn
 from ..errors import ZooError, reason
 from . import float32, onednn
 from .tiles import TiledFeatureExtractor
-from .twin import Twin, kind_of
+from .twin import Packed, Twin, kind_of
 
 __all__ = ["PRECISIONS", "kind_of", "pack", "place", "unpack"]
 
@@ -34,26 +35,30 @@ def place(model: Model, device: str | torch.device, precision: str) -> Model:
     return model.to(device, PRECISIONS[precision])
 
 
+@torch.inference_mode(False)
+@torch.no_grad()
 def pack(model: Model) -> Model:
-    """Speed up a model for inference on the CPU, in place. On other devices nothing changes.
+    """Speed up a model's inference on the CPU, in place, and put it in evaluation mode.
 
-    A packed weight is the only copy, so none can go stale: to reach it, `unpack` first.
+    The model can still be used in every way. A layer whose weight is reached for runs slower until packed again.
     """
-    parameters = list(model.eval().parameters())
-    if not all(parameter.is_cpu for parameter in parameters):
-        return model
-    twins: list[type[Twin]] = [TiledFeatureExtractor]
-    if onednn.available() and all(parameter.dtype == torch.float32 for parameter in parameters):
-        twins += float32.TWINS
+    uses = Counter(id(weight) for _, weight in model.eval().named_parameters(remove_duplicate=False))
+    twins: list[type[Twin]] = [TiledFeatureExtractor, *(float32.TWINS if onednn.available() else [])]
     for module in model.modules():
-        for twin in twins:
-            # Exact types only: a subclass has a forward pass of its own.
-            if type(module) is twin.original() and twin.suits(module):
-                twin.adopt(module)
-    if len(twins) > 1:
-        # Loaded weights are views of one mapped file, whose pages stay resident while any view lives.
-        for parameter in model.parameters():
-            parameter.data = parameter.data.clone()
+        own = dict(module.named_parameters(recurse=False))
+        # Exact types only: a subclass has a forward pass of its own.
+        twin = next((twin for twin in twins if kind_of(module) is twin.original() and twin.suits(module)), None)
+        usual = own.keys() <= {"weight", "bias", "gain"} and all(
+            weight.is_cpu and weight.dtype == torch.float32 and uses[id(weight)] == 1 for weight in own.values()
+        )
+        if twin is not None and usual:
+            module.__class__ = twin  # as torch's own parametrisations do; hooks and references stay valid
+            if isinstance(module, Packed):
+                module.freeze()
+        for weight in own.values():
+            if weight.is_cpu and weight.dtype == torch.float32 and onednn.available():
+                # Loaded weights are views of one mapped file, whose pages stay resident while any view lives.
+                weight.data = weight.data.clone()
     return model
 
 

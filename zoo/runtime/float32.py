@@ -12,16 +12,18 @@ from .twin import Packed, Twin, untouched
 
 
 class PackedLinear(Packed, nn.Linear):
-    packed: Tensor
-
     def pack_weights(self) -> Tensor:
         return onednn.pack(self.weight)
 
-    def plain_weights(self) -> dict[str, Tensor]:
-        return {"weight": self.packed.to_dense()}
+    def stash(self, weight: Tensor) -> None:
+        return None
+
+    def operand(self) -> Tensor:
+        packed = self.packed
+        return self.weight if packed is None else packed  # oneDNN is the faster with a plain weight too
 
     def infer(self, x: Tensor) -> Tensor:
-        return onednn.linear(x, self.packed, self.bias)
+        return onednn.linear(x, self.operand(), self.bias)
 
 
 class UnfoldedConv1d(Packed, Conv1d):
@@ -29,8 +31,6 @@ class UnfoldedConv1d(Packed, Conv1d):
 
     oneDNN's own convolution would compile a kernel, and may want another layout, for each new length.
     """
-
-    packed: Tensor
 
     @classmethod
     def suits(cls, module: Any) -> bool:
@@ -40,9 +40,9 @@ class UnfoldedConv1d(Packed, Conv1d):
     def pack_weights(self) -> Tensor:
         return onednn.pack(self.weight.mT.flatten(1))  # [C', K * C]
 
-    def infer(self, x: Tensor) -> Tensor:
+    def infer_packed(self, x: Tensor, packed: Tensor) -> Tensor:
         windows = x.unfold(1, *self.kernel_size, *self.stride).mT.flatten(2)  # [B, T', K * C]
-        return onednn.linear(windows, self.packed, self.bias)
+        return onednn.linear(windows, packed, self.bias)
 
 
 class WinogradConv1d(Packed, Conv1d):
@@ -52,8 +52,6 @@ class WinogradConv1d(Packed, Conv1d):
     y1 = w0 x2 + w1 x3 + w2 x4 = w1 x3 + w2 (x4 - x2) + (w0 + w2) x2
     """
 
-    packed: list[Tensor]
-
     @classmethod
     def suits(cls, module: Any) -> bool:
         return UnfoldedConv1d.suits(module) and (module.kernel_size, module.stride) == ((3,), (2,))
@@ -62,7 +60,7 @@ class WinogradConv1d(Packed, Conv1d):
         w0, w1, w2 = self.weight.unbind(2)
         return [onednn.pack(weight) for weight in (torch.cat([w0, w1], 1), torch.cat([w1, w2], 1), w0 + w2)]
 
-    def infer(self, x: Tensor) -> Tensor:
+    def infer_packed(self, x: Tensor, packed: list[Tensor]) -> Tensor:
         batch, size, _ = x.shape
         frames = (size - 3) // 2 + 1
         starts = torch.arange(0, 2 * frames, 4)  # where each of the P pairs of outputs starts
@@ -75,33 +73,31 @@ class WinogradConv1d(Packed, Conv1d):
         left, middle, right = taps(0, 1), taps(2)[:, :, 0], taps(3, 4)  # [B, P, 2, C], [B, P, C], [B, P, 2, C]
         left[:, :, 0].sub_(middle)
         right[:, :, 1].sub_(middle)
-        shared = onednn.linear(middle, self.packed[2], self.bias)  # [B, P, C']
+        shared = onednn.linear(middle, packed[2], self.bias)  # [B, P, C']
         y = x.new_empty(batch, len(starts), 2, self.out_channels)
-        torch.add(onednn.linear(left.flatten(2), self.packed[0]), shared, out=y[:, :, 0])
-        torch.add(onednn.linear(right.flatten(2), self.packed[1]), shared, out=y[:, :, 1])
+        torch.add(onednn.linear(left.flatten(2), packed[0]), shared, out=y[:, :, 0])
+        torch.add(onednn.linear(right.flatten(2), packed[1]), shared, out=y[:, :, 1])
         return y.flatten(1, 2)[:, :frames]
 
 
 class FourierConv1d(Packed, WeightNormConv1d):
     """A wide convolution as a product of spectra, over blocks of twice the kernel's size (overlap-save)."""
 
-    packed: Tensor
-
     def pack_weights(self) -> Tensor:
         (kernel,) = self.kernel_size
         taps = self.kernel().unflatten(0, (self.groups, -1)).permute(3, 0, 2, 1)  # [K, G, C / G, C' / G]
-        # The transform as a matrix gives the layout that `infer` needs. A convolution layer correlates, hence conj.
+        # The transform as a matrix gives the layout needed below. A convolution layer correlates, hence conj.
         basis = torch.fft.rfft(torch.eye(2 * kernel)[:, :kernel], dim=0).conj_physical()  # [F, K]
         rows = taps.flatten(1)
         return torch.complex(basis.real @ rows, basis.imag @ rows).unflatten(1, taps.shape[1:])
 
-    def infer(self, x: Tensor) -> Tensor:
+    def infer_packed(self, x: Tensor, packed: Tensor) -> Tensor:
         (kernel,), padding = self.kernel_size, int(self.padding[0])
         block, step = 2 * kernel, kernel + 1  # a block's first `step` outputs are free of wrap-around
         frames = x.shape[1] + 2 * padding - kernel + 1
         blocks = F.pad(x, (0, 0, padding, padding + -frames % step)).unfold(1, block, step)  # [B, N, C, block]
         spectra = torch.fft.rfft(blocks).flatten(0, 1).unflatten(1, (self.groups, -1))  # [B * N, G, C / G, F]
-        spectra = spectra.permute(3, 1, 0, 2).contiguous() @ self.packed  # [F, G, B * N, C' / G]
+        spectra = spectra.permute(3, 1, 0, 2).contiguous() @ packed  # [F, G, B * N, C' / G]
         y = torch.fft.irfft(spectra.permute(2, 1, 3, 0), block)[..., :step]  # [B * N, G, C' / G, step]
         y = y.permute(0, 3, 1, 2).reshape(len(x), -1, self.out_channels)[:, :frames]
         return y if self.bias is None else y + self.bias
@@ -113,7 +109,7 @@ class FusedFeedForward(Twin, FeedForward):
     def infer(self, x: Tensor) -> Tensor:
         if not isinstance(self.up, PackedLinear) or not untouched([self.up, self.activation], (nn.Linear, nn.GELU)):
             return FeedForward.forward(self, x)
-        return self.down(self.dropout(onednn.linear_gelu(x, self.up.packed, self.up.bias)))
+        return self.down(self.dropout(onednn.linear_gelu(x, self.up.operand(), self.up.bias)))
 
 
 class HeadByHead(Twin, DotProduct):

@@ -24,15 +24,26 @@ _KNOWN = (nn.ModuleList, ConvBlock, Conv1d, UtteranceNorm, nn.LayerNorm, nn.GELU
 
 
 class TiledFeatureExtractor(Twin, FeatureExtractor):
-    def infer(self, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    dtypes = (torch.float32, torch.float16, torch.bfloat16)
+
+    def _can_tile(self) -> bool:
         if not untouched(self.blocks.modules(), _KNOWN):
+            return False
+        first, *rest = blocks = list[Any](self.blocks)
+        foldable = first.layer_norm is None and type(first.activation) is nn.GELU
+        plain = all((block.conv.padding, block.conv.dilation) == ((0,), (1,)) for block in blocks)
+        return plain and (first.group_norm is None or foldable) and all(block.group_norm is None for block in rest)
+
+    def infer(self, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        hop, reach = self.hop, self.reach
+        if x.shape[1] < reach or not self._can_tile():
             return FeatureExtractor.forward(self, x, lengths)
 
         blocks: list[Any] = list(self.blocks)
         frames = lengths
         for block in blocks:
             frames = block.conv.output_lengths(frames)
-        size = (x.shape[1] - self.reach) // self.hop + 1
+        size = (x.shape[1] - reach) // hop + 1
         features = x.new_zeros(len(x), size, blocks[-1].conv.out_channels)
 
         for row, (length, count) in enumerate(zip(lengths.tolist(), frames.tolist(), strict=True)):
@@ -41,7 +52,7 @@ class TiledFeatureExtractor(Twin, FeatureExtractor):
             first_block = _first_block(blocks[0], x[row, :length, 0])
             tiles = math.ceil(count / TILE_FRAMES)
             for start, stop in pairwise(count * index // tiles for index in range(tiles + 1)):
-                tile = first_block(x[row : row + 1, start * self.hop : (stop - 1) * self.hop + self.reach])
+                tile = first_block(x[row : row + 1, start * hop : (stop - 1) * hop + reach])
                 for block in blocks[1:]:
                     tile = block(tile, _whole(tile))[0]
                 features[row, start:stop] = tile[0]

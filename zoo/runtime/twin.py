@@ -10,6 +10,8 @@ from torch import Tensor, nn
 class Twin(nn.Module):
     """Declare one as `class Fast(Twin, Original)`, and give it `infer` in place of `forward`."""
 
+    dtypes: tuple[torch.dtype, ...] = (torch.float32,)
+
     @classmethod
     def original(cls) -> type[nn.Module]:
         return cls.__bases__[-1]
@@ -19,38 +21,75 @@ class Twin(nn.Module):
         """Whether the twin can stand in for this instance of the original."""
         return True
 
-    @classmethod
-    def adopt(cls, module: Any) -> None:
-        # Changing the class, as torch's own parametrisations do, keeps hooks and references valid.
-        module.__class__ = cls
-
     def release(self) -> None:
         self.__class__ = self.original()  # type: ignore[assignment]
-
-    def ordinary(self) -> nn.Module:
-        """A shallow copy that is the original layer."""
-        layer = object.__new__(type(self))
-        layer.__dict__.update(self.__dict__)
-        layer.release()
-        return layer
 
     def infer(self, *inputs: Any) -> Any:
         raise NotImplementedError
 
-    def forward(self, *inputs: Any) -> Any:
-        # Twins know neither gradients nor mixed precision.
-        if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
-            return self.ordinary().forward(*inputs)
-        return self.infer(*inputs)
+    def forward(self, x: Tensor, *others: Any) -> Any:
+        special = torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling()
+        if self.training or special or not x.is_cpu or x.dtype not in self.dtypes:
+            return self.original().forward(self, x, *others)
+        return self.infer(x, *others)
 
-    def train(self, mode: bool = True) -> Any:
-        if mode:
-            self.release()
-        return nn.Module.train(self, mode)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        # A packed weight cannot be stored, so copies and pickles are of the ordinary layer.
-        return object.__new__, (self.original(),), self.ordinary().__dict__
+class Packed(Twin):
+    """A twin that holds its weights in a form of its own, `packed`, and nowhere else.
+
+    Whoever reaches for a weight, by any route, first gets it put back, and `packed` becomes None. So there
+    is never a second copy to go stale, and nobody meets the emptied parameter.
+    """
+
+    packed: Any = None
+
+    def pack_weights(self) -> Any:
+        raise NotImplementedError
+
+    def stash(self, weight: Tensor) -> Tensor | None:
+        """What to keep of a parameter in order to put it back; None if `packed` is a plain rearrangement of it."""
+        return weight.clone()
+
+    def freeze(self) -> None:
+        packed = self.pack_weights()
+        weights = [weight for name, weight in self.named_parameters() if name != "bias"]
+        self._stashed = [(weight, self.stash(weight)) for weight in weights]
+        for weight in weights:
+            weight.data = torch.empty(0)  # the object stays, as an optimiser may hold it
+        self.packed = packed
+
+    def infer(self, x: Tensor) -> Tensor:
+        packed = self.packed  # read once, as another thread may thaw
+        return self.original().forward(self, x) if packed is None else self.infer_packed(x, packed)
+
+    def infer_packed(self, x: Tensor, packed: Any) -> Tensor:
+        raise NotImplementedError
+
+    def thaw(self) -> None:
+        if (packed := self.packed) is not None:
+            with torch.inference_mode(False):
+                for weight, kept in self._stashed:
+                    weight.data = packed.to_dense() if kept is None else kept
+            self.__dict__.update(packed=None, _stashed=[])
+
+    def release(self) -> None:
+        self.thaw()
+        super().release()
+
+    @property
+    def _parameters(self) -> dict[str, nn.Parameter | None]:  # type: ignore[override]
+        """The route of `parameters`, `state_dict`, `load_state_dict`, `to` and assignment."""
+        self.thaw()
+        return self.__dict__["_parameters"]
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "bias" and name in self.__dict__.get("_parameters", ()):
+            self.thaw()
+        return super().__getattr__(name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.thaw()
+        return super().__getstate__()
 
 
 def untouched(modules: Iterable[nn.Module], kinds: tuple[type, ...]) -> bool:
@@ -66,44 +105,3 @@ def untouched(modules: Iterable[nn.Module], kinds: tuple[type, ...]) -> bool:
 def kind_of(module: nn.Module) -> type[nn.Module]:
     """The module's class, or the one that it stands in for."""
     return module.original() if isinstance(module, Twin) else type(module)
-
-
-class Packed(Twin):
-    """A twin whose weights have left its parameters for another form. The bias stays."""
-
-    _plain: dict[str, Tensor]
-    _requires_grad: dict[str, bool]
-
-    def pack_weights(self) -> Any:
-        """The form that `infer` finds in `self.packed`."""
-        raise NotImplementedError
-
-    def plain_weights(self) -> dict[str, Tensor]:
-        """The values of the parameters that left. Unless a twin can work them out, they are kept."""
-        return self._plain
-
-    @classmethod
-    @torch.no_grad()
-    def adopt(cls, module: Any) -> None:
-        super().adopt(module)
-        module.packed = module.pack_weights()
-        weights = {name: weight for name, weight in module.named_parameters() if name != "bias"}
-        if cls.plain_weights is Packed.plain_weights:
-            module._plain = {name: weight.clone() for name, weight in weights.items()}
-        module._requires_grad = {name: weight.requires_grad for name, weight in weights.items()}
-        module._parameters = {"bias": module.bias}
-
-    def release(self) -> None:
-        weights = {name: nn.Parameter(value, self._requires_grad[name]) for name, value in self.plain_weights().items()}
-        self._parameters = {"weight": weights["weight"], **self._parameters, **weights}  # in their old order
-        for name in ("packed", "_plain", "_requires_grad"):
-            self.__dict__.pop(name, None)
-        super().release()
-
-    def __getattr__(self, name: str) -> Any:
-        if name in self.__dict__.get("_requires_grad", ()):
-            raise AttributeError(f"this layer's {name} is packed; call zoo.runtime.unpack(model) to reach it")
-        return super().__getattr__(name)
-
-    def _save_to_state_dict(self, *args: Any) -> None:
-        self.ordinary()._save_to_state_dict(*args)

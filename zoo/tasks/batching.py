@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ..audio import Audio, stream
+from ..audio import Audio, name_of, stream
 from ..audio.windows import Windowing
 from ..errors import AudioError
 
@@ -21,6 +21,7 @@ POOL_SECONDS, POOL_WINDOWS = 600, 1024
 @dataclass
 class Window:
     recording: int
+    name: str
     frame: int = 0
     samples: Tensor = field(default_factory=lambda: torch.zeros(0))
     output: Tensor | None = None
@@ -55,9 +56,9 @@ class Batcher:
             try:
                 blocks = stream(audio, self.rate, sample_rate=sample_rate)
                 for frame, samples in self.windowing.cut(blocks, self.rate, self.hop):
-                    yield Window(recording, frame, samples)
+                    yield Window(recording, name_of(audio), frame, samples)
             except AudioError as error:
-                yield Window(recording, error=error)
+                yield Window(recording, name_of(audio), error=error)
 
     def _pools(self, windows: Iterable[Window]) -> Iterator[list[Window]]:
         pool, samples = [], 0
@@ -87,8 +88,7 @@ class Batcher:
     def _finish(self, forward: Forward, pool: list[Window]) -> list[Window]:
         for batch in self._batches(pool):
             lengths = torch.tensor([_length(window) for window in batch])
-            with torch.no_grad():
-                outputs, frames = forward(pad_sequence([window.samples for window in batch], batch_first=True), lengths)
+            outputs, frames = forward(pad_sequence([window.samples for window in batch], batch_first=True), lengths)
             for window, output, count in zip(batch, outputs.cpu(), frames.tolist(), strict=True):
                 window.output = output[:count]
             overlap = self.windowing.overlap * sum(window.frame > 0 for window in batch)
@@ -104,4 +104,6 @@ def _outcome(window: Window) -> tuple[int, Tensor]:
     if window.error is not None:
         raise window.error
     assert window.output is not None
+    if window.output.isnan().any():
+        raise AudioError(f"{window.name}: the model gives NaN; its weights are broken, or overflow in this precision")
     return window.frame, window.output

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, Generic, TypeVar, overload
 
 import numpy as np
@@ -23,7 +24,7 @@ class SpeechTask(Generic[Result]):
     windowing = Windowing()
 
     def __init__(self, model: nn.Module, encoder: SpeechEncoder) -> None:
-        self.model = model.eval()
+        self.model = model
         self.sample_rate, self.hop = encoder.sample_rate, encoder.hop
         self.frame_seconds = self.hop / self.sample_rate
 
@@ -80,13 +81,27 @@ class SpeechTask(Generic[Result]):
         batcher = Batcher(self.sample_rate, self.hop, self.windowing, seconds, batch_size, min_fill, progress)
 
         def forward(waveform: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-            return self._forward(waveform.to(device), lengths.to(device))
+            with torch.no_grad(), _evaluating(self.model):
+                return self._forward(waveform.to(device), lengths.to(device))
 
         for windows in batcher.run(forward, inputs, sample_rate):
             try:
                 yield self._result(windows)
             except AudioError as error:
                 yield error
+
+
+@contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    """A user's model may be in the middle of training, and goes back to it."""
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
 
 
 def _is_single(audio: Any) -> bool:
