@@ -85,6 +85,23 @@ def test_tags_that_are_not_utf8():
     assert torch.equal(read(content[:36] + info + content[36:]), SPEECH)
 
 
+def test_a_wav_whose_header_is_out_of_date():
+    content = Path(A).read_bytes()
+    stale = (
+        content[:4] + (36 + 2000).to_bytes(4, "little") + content[8:40] + (2000).to_bytes(4, "little") + content[44:]
+    )
+    assert torch.equal(read(stale), SPEECH)
+
+
+@pytest.mark.parametrize("codec", ["flac", "mp3"])
+def test_damage_is_reported_and_the_rest_is_read(tmp_path, caplog, codec):
+    content = Path(encode(tmp_path / f"long.{codec}", np.tile(SPEECH, 10), codec=codec)).read_bytes()
+    whole, third = read(content), len(content) // 3
+    assert not caplog.text
+    assert len(read(content[:third] + bytes(third) + content[2 * third :])) > 0.6 * len(whole)
+    assert "has no sound for" in caplog.text
+
+
 def test_joined_mp3s_of_different_rates(tmp_path):
     parts = [encode(tmp_path / f"{rate}.mp3", tone(rate, seconds=2), rate, "mp3") for rate in (44_100, 32_000)]
     assert len(read(b"".join(Path(part).read_bytes() for part in parts))) / 16_000 == pytest.approx(4, abs=0.15)
@@ -160,6 +177,7 @@ def test_what_is_not_audio_is_refused(tmp_path, suffix, content):
         (torch.tensor([0.0, torch.nan] * 500), 44_100, "NaN"),
         (np.full(500, 1e300), 16_000, "large"),
         (np.arange(500), 16_000, "int64"),
+        (np.arange(500, dtype=np.int32), 16_000, "as int16"),
         (np.zeros((100, 100)), 16_000, r"\[100, 100\]"),
         (None, None, "expected a path"),
         ("no\nsuch.wav", None, "no such.wav: No such file"),

@@ -73,12 +73,24 @@ def test_subtitles(zoo):
     zoo("transcribe", "a.wav", "b.wav", MODEL, "--format=vtt", status=2)
     zoo("transcribe", "a.wav", "b.wav", MODEL, "--format=vtt", "-o", "out")
     assert sorted(os.listdir("out")) == ["a.vtt", "b.vtt"]
+    write_lines("one.jsonl", {"path": "a.wav"})
+    zoo("transcribe", "one.jsonl", MODEL, "--format=vtt", "-o", "single")
+    assert os.listdir("single") == ["a.vtt"]
+
+
+def test_each_input_gets_a_file_or_an_error(zoo):
+    names = ["a.mp3", "a.wav.mp3", "x" * 250 + ".wav"]
+    for name in names:
+        shutil.copy(A, name)
+    assert "too long" in zoo("features", *names, "a.wav", MODEL, "-o", "out", status=1).err
+    assert len(os.listdir("out")) == 3
 
 
 def test_nothing_is_overwritten_unasked(zoo):
     Path("out.txt").write_text("precious")
     assert "--overwrite" in zoo("transcribe", "a.wav", MODEL, "-o", "out.txt", status=2).err
     zoo("transcribe", "a.wav", "--model=./missing", "-o", "out.txt", "--overwrite", status=1)
+    zoo("transcribe", "typo.wav", MODEL, "-o", "out.txt", "--overwrite", status=1)
     assert Path("out.txt").read_text() == "precious"
     zoo("transcribe", "b.wav", "a.wav", MODEL, "-o", "a.wav", "--overwrite", status=2)
     zoo("transcribe", "a.wav", MODEL, "-o", "out.txt", "--overwrite")
@@ -92,7 +104,7 @@ def test_features_of_like_named_files_stay_apart(zoo):
     paths = zoo("features", "a.wav", "a.mp3", "more", MODEL, "--layers", "0,2", "-o", "out").out.split()
     assert paths == ["out/a.wav.safetensors", "out/a.mp3.safetensors", "out/more/a.safetensors"]
     assert {name: x.shape for name, x in load_file(paths[0]).items()} == {"layer_0": (76, 32), "layer_2": (76, 32)}
-    assert "layers 0 to 2" in zoo("features", "a.wav", MODEL, "--layers", "3", "-o", "other", status=1).err
+    assert "layers 0 to 2" in zoo("features", "a.wav", MODEL, "--layers", "3", "-o", "other", status=2).err
 
 
 def test_evaluate_a_model_or_its_stored_predictions(zoo):
@@ -102,6 +114,21 @@ def test_evaluate_a_model_or_its_stored_predictions(zoo):
     assert direct.startswith("WER 7.69%  CER 8.82%")
     zoo("transcribe", B, "a.wav", MODEL, "-o", "p.jsonl")
     assert zoo("evaluate", "asr", "set/m.jsonl", "--predictions", "p.jsonl").out == direct
+
+
+def test_predictions_match_from_any_folder_but_never_another_file(zoo, monkeypatch):
+    Path("set").mkdir()
+    shutil.copy("b.wav", "set/a.wav")
+    write_lines("set/m.jsonl", {"path": "a.wav", "text": TEXT_B})
+    zoo("transcribe", "a.wav", MODEL, "-o", "other.jsonl")
+    assert "no prediction" in zoo("evaluate", "asr", "set/m.jsonl", "--predictions=other.jsonl", status=1).err
+
+    Path("out").mkdir()
+    zoo("transcribe", "set/m.jsonl", MODEL, "-o", "out/p.jsonl")
+    monkeypatch.chdir("set")
+    assert "WER 0.00%" in zoo("evaluate", "asr", "m.jsonl", "--predictions=../out/p.jsonl").out
+    os.remove("a.wav")
+    assert "WER 0.00%" in zoo("evaluate", "asr", "m.jsonl", "--predictions=../out/p.jsonl").out
 
 
 def test_a_failure_counts_against_the_score(zoo):

@@ -85,3 +85,8 @@ def test_bad_manifests_are_named(tmp_path, name, content, message):
     (error,) = manifest.read(tmp_path / name)
     assert isinstance(error, ManifestError)
     assert name in str(error) and message in str(error)
+
+
+def test_segments_in_unknown_units_are_refused(tmp_path):
+    (tmp_path / "m.csv").write_text("path,start,end\na.wav,0,10\na.wav,10,20\n")
+    assert "line 3: lists a file again" in str(list(manifest.read(tmp_path / "m.csv"))[1])

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .errors import AudioError, CheckpointError, ManifestError, ZooError
+from .errors import AudioError, CheckpointError, ManifestError, OptionError, ZooError
 
 if TYPE_CHECKING:
     from . import audio, layers, models, runtime
@@ -22,6 +22,7 @@ __all__ = [
     "CheckpointError",
     "Features",
     "ManifestError",
+    "OptionError",
     "Segment",
     "Transcript",
     "Vocabulary",

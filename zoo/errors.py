@@ -24,6 +24,10 @@ class ManifestError(ZooError):
     """A list of recordings that cannot be read."""
 
 
+class OptionError(ZooError):
+    """An option that is not available, or options that do not go together."""
+
+
 def reason(error: BaseException) -> str:
     """What went wrong, without the error number and file name that system errors add."""
     return getattr(error, "strerror", None) or str(error).strip().partition("\n")[0] or type(error).__name__

@@ -24,6 +24,8 @@ from .segment import Segment
 Samples = NDArray[np.float32]
 Audio = str | os.PathLike[str] | Segment | bytes | bytearray | memoryview | BinaryIO | np.ndarray | torch.Tensor
 
+_log = logging.getLogger(__name__)
+
 SAMPLE_RATES = range(1_000, 768_001)
 MAX_CHANNELS = 64
 MAX_GAP_SECONDS = 600
@@ -61,7 +63,7 @@ def stream(audio: Audio, rate: int = 16_000, *, sample_rate: int | None = None) 
             yield block
     except av.FFmpegError as error:
         raise AudioError(f"{name_of(audio)}: not audio, or damaged: {reason(error)}") from error
-    except (OSError, ValueError) as error:
+    except (OSError, EOFError, ValueError) as error:
         raise AudioError(f"{name_of(audio)}: {reason(error)}") from error
 
 
@@ -112,6 +114,8 @@ def _array_frames(array: np.ndarray | torch.Tensor, sample_rate: int | None) -> 
     kind, bits = array.dtype.kind, 8 * array.dtype.itemsize
     if not (kind == "f" or (kind in "iu" and bits <= 32)):
         raise AudioError(f"expected floats or integer PCM of up to 32 bits, not {array.dtype}")
+    if kind == "i" and bits == 32 and 0 < max(int(array.max(initial=0)), -int(array.min(initial=0))) <= 2**15:
+        raise AudioError("these int32 samples are inaudible as 32-bit PCM; if they are 16-bit, pass them as int16")
     full_scale = 1 if kind == "f" else 2 ** (bits - 1)
     for start in range(0, len(array) if array.size else 0, 1 << 16):
         with np.errstate(invalid="ignore", over="ignore"):
@@ -134,11 +138,15 @@ def _open(audio: Any, stack: ExitStack) -> InputContainer:
         # An MP4 may keep its index at the end, so a pipe is copied first.
         pipe, audio = audio, stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         shutil.copyfileobj(pipe, audio)
-    if not audio.seek(0, os.SEEK_END):
-        raise AudioError("the file is empty")
     audio.seek(0)
+    header, size = audio.read(12), audio.seek(0, os.SEEK_END)
+    audio.seek(0)
+    if not size:
+        raise AudioError("the file is empty, or was already read to its end")
     # With no protocol allowed, a playlist cannot make FFmpeg open other files or addresses either.
     options = {"protocol_whitelist": "none"}
+    if header[:4] + header[8:] == b"RIFFWAVE" and size > int.from_bytes(header[4:8], "little") + (1 << 14):
+        options["ignore_length"] = "1"  # a recorder that was cut off leaves its header out of date
     file: Any = SimpleNamespace(read=audio.read, seek=audio.seek, tell=audio.tell)
     file.name = f"audio{suffix}" if suffix in HEADERLESS else "audio"
     return stack.enter_context(av.open(file, "r", container_options=options, **_LENIENT_TAGS))
@@ -158,37 +166,45 @@ def _decode(audio: Audio, rate: int) -> Iterator[Samples]:
             container.seek(round((origin + segment.offset - 1) * av.time_base))
             if (first := next(frames, None)) is not None:
                 start, frames = min(first.time or origin, origin + segment.offset), itertools.chain([first], frames)
-        blocks = _resample(_fill_gaps(frames, start), rate)
+        stated_end = float(((track.start_time or 0) + (track.duration or 0)) * (track.time_base or 0))
+        blocks = _resample(_follow_clock(frames, start, stated_end, name_of(audio)), rate)
         yield from _cut(blocks, round((origin + segment.offset - start) * rate), (segment.duration or np.inf) * rate)
 
 
 def _frames(container: InputContainer, track: av.AudioStream, name: str) -> Iterator[av.AudioFrame]:
-    """Decode as players do, past the odd packet that is not sound: a tag inside an MP3, or a last one cut short."""
+    """Decode as players do, past packets that are not sound: a tag inside an MP3, a phone's silence marker, damage."""
     good = bad = 0
     for packet in container.demux(track):
         try:
             frames = packet.decode()
-        except av.InvalidDataError:
+        except av.FFmpegError:
             bad += 1
             continue
         good += bool(frames)
         yield from frames
-    if bad > (1 + good // 10 if good else 0):
+    if bad > 4 * good:
         raise AudioError(f"not audio, or damaged: {bad} of its {good + bad} packets do not decode")
     if bad:
-        logging.getLogger(__name__).warning("%s: %d of its %d packets do not decode", name, bad, good + bad)
+        _log.warning("%s: %d of its %d packets do not decode", name, bad, good + bad)
 
 
-def _fill_gaps(frames: Iterable[av.AudioFrame], clock: float) -> Iterator[av.AudioFrame]:
-    """Add silence where the timestamps skip, as when a video's sound starts late, so that times stay true."""
-    for frame in frames:
+def _follow_clock(
+    frames: Iterable[av.AudioFrame], start: float, stated_end: float, name: str
+) -> Iterator[av.AudioFrame]:
+    """Add silence where the timestamps skip, so that times stay true, and tell of sound that is missing."""
+    clock, missing = start, 0.0
+    for index, frame in enumerate(frames):
         gap = 0.0 if frame.time is None else frame.time - clock
         if 0.1 < gap < MAX_GAP_SECONDS:
+            missing += gap if index else 0  # a video's sound may just start late
             yield from _array_frames(np.zeros(round(gap * frame.sample_rate), np.int8), frame.sample_rate)
         if not -1 < gap <= 0.1:  # past a gap, or the recorder's clock was reset
             clock += gap
         clock += frame.samples / frame.sample_rate
         yield frame
+    missing += max(stated_end - clock, 0)
+    if missing > 1:
+        _log.warning("%s: has no sound for %.1f s of its stated length; it may be damaged or cut short", name, missing)
 
 
 def _cut(blocks: Iterable[Samples], skip: int, count: float) -> Iterator[Samples]:

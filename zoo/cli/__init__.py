@@ -7,8 +7,8 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from ..errors import ZooError, reason
-from .arguments import WrongCall, parse
+from ..errors import OptionError, ZooError, reason
+from .arguments import parse
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return int(getattr(commands, args.command)(args))
     except ZooError as error:
         print(f"zoo: {error}", file=sys.stderr)
-        return 2 if isinstance(error, WrongCall) else 1
+        return 2 if isinstance(error, OptionError) else 1
     except BrokenPipeError:
         # The reader has left, as `head` does. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

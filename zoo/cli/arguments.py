@@ -4,12 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from .. import __version__
-from ..errors import ZooError
 from ..text.normalize import NORMALIZERS
-
-
-class WrongCall(ZooError):
-    """Options that do not go together."""
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:

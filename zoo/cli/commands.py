@@ -1,18 +1,20 @@
 """The commands that need a model. Each returns whether any input failed."""
 
 import os
+import re
 import sys
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from tqdm import tqdm
 
 from .. import checkpoint
-from ..errors import ZooError
+from ..errors import OptionError, ZooError, reason
 from ..tasks import evaluation
 from ..tasks.asr import ASR
 from ..tasks.features import Features
@@ -20,8 +22,7 @@ from ..tasks.inputs import Input, expand, is_collection
 from ..tasks.task import Result, SpeechTask
 from ..text import subtitles
 from ..text.normalize import NORMALIZERS
-from .arguments import WrongCall
-from .output import check_free, chosen_format, json_line, opened, paths_in, replacing
+from .output import check_free, chosen_format, is_folder, json_line, paths_in, replacing, writer
 from .progress import progress_bar
 
 
@@ -31,30 +32,26 @@ def transcribe(args: Namespace) -> bool:
     inputs = list(expand(args.inputs))
     render = {"srt": subtitles.srt, "vtt": subtitles.vtt}.get(form)
 
-    if render and (len(inputs) > 1 or os.path.isdir(args.output or "")):
-        if args.output in (None, "-") or args.output.lower().endswith(f".{form}"):
-            raise WrongCall(f"subtitles for several inputs need a folder: -o DIR --format {form}")
+    one_stream = args.output in (None, "-") or args.output.lower().endswith(f".{form}")
+    if render and one_stream and len(inputs) > 1:
+        raise OptionError(f"subtitles for several inputs need a folder: -o DIR --format {form}")
+    if render and not one_stream and (several or is_folder(args.output)):
         paths = _free_paths(args, inputs, f".{form}")
         results = _Results(_load(ASR, args), inputs, args)
-        for source, transcript in results:
-            if not isinstance(transcript, ZooError):
-                with replacing(paths[source]) as partial:
-                    partial.write_text(render(transcript.words), encoding="utf-8")
+        for _ in results.saved(paths, lambda transcript, path: path.write_text(render(transcript.words), "utf-8")):
+            pass
         return results.failed
 
     check_free(args.output, args.overwrite, [*args.inputs, *(item.source for item in inputs)])
     results = _Results(_load(ASR, args), inputs, args)
-    with opened(args.output) as file:
+    with writer(args.output) as write:
         for source, transcript in results:
             if form == "jsonl":
                 fields = {"error": str(transcript)} if isinstance(transcript, ZooError) else asdict(transcript)
-                tqdm.write(json_line({"source": source, **fields}), file)
-            elif isinstance(transcript, ZooError):
-                continue
-            elif render:
-                tqdm.write(render(transcript.words), file, end="")
-            else:
-                tqdm.write(f"{' '.join(source.splitlines())}\t{transcript.text}" if several else transcript.text, file)
+                write(json_line({"source": source, **fields}))
+            elif not isinstance(transcript, ZooError):
+                label = re.sub(r"[\t\r\n]", " ", source) + "\t" if several else ""
+                write(render(transcript.words) if render else f"{label}{transcript.text}\n")
     return results.failed
 
 
@@ -62,26 +59,22 @@ def features(args: Namespace) -> bool:
     inputs = list(expand(args.inputs))
     paths = _free_paths(args, inputs, ".safetensors")
     task = _load(Features, args, layers=args.layers)
-    results = _Results(task, inputs, args)
-    with opened(None) as file:
-        for source, layers in results:
-            if isinstance(layers, ZooError):
-                fields = {"error": str(layers)}
-            else:
-                with replacing(paths[source]) as partial:
-                    save_file(layers, partial, {"frame_seconds": str(task.frame_seconds)})
-                fields = {"file": str(paths[source])}
-            if args.format == "jsonl" or "file" in fields:
-                tqdm.write(json_line({"source": source, **fields}) if args.format == "jsonl" else fields["file"], file)
+    results, metadata = _Results(task, inputs, args), {"frame_seconds": str(task.frame_seconds)}
+    with writer(None) as write:
+        for source, path in results.saved(paths, lambda layers, path: save_file(layers, path, metadata)):
+            if args.format == "jsonl":
+                write(json_line({"source": source, "error" if isinstance(path, ZooError) else "file": str(path)}))
+            elif not isinstance(path, ZooError):
+                write(f"{path}\n")
     return results.failed
 
 
 def evaluate(args: Namespace) -> bool:
     from ..text.metrics import error_rates
 
-    check_free(args.output, args.overwrite, [args.manifest, args.predictions])
     rows = evaluation.references(args.manifest)
-    if args.predictions:
+    check_free(args.output, args.overwrite, [args.manifest, args.predictions, *(str(row.audio) for row in rows)])
+    if args.predictions is not None:
         outcomes: list[str | ZooError] = [
             _reported(text) for text in evaluation.stored_predictions(rows, args.predictions)
         ]
@@ -93,16 +86,15 @@ def evaluate(args: Namespace) -> bool:
     failed = sum(isinstance(outcome, ZooError) for outcome in outcomes)
     pairs = [(row.text or "", text if isinstance(text, str) else "") for row, text in zip(rows, outcomes, strict=True)]
     scores = error_rates(pairs, NORMALIZERS[args.normalize])
-    with opened(args.output) as file:
+    with writer(args.output) as write:
         if chosen_format(args.format, args.output, ["jsonl"]) == "jsonl":
-            print(json_line({**asdict(scores), "failed": failed}), file=file)
+            write(json_line({**asdict(scores), "failed": failed}))
         else:
-            print(
+            write(
                 f"WER {scores.wer:.2%}  CER {scores.cer:.2%}\n"
                 f"{scores.utterances} utterances, {scores.words} words: {scores.substitutions} substituted, "
-                f"{scores.deletions} deleted, {scores.insertions} inserted"
-                + (f"\n{failed} failed, scored as empty" if failed else ""),
-                file=file,
+                f"{scores.deletions} deleted, {scores.insertions} inserted\n"
+                + (f"{failed} failed, scored as empty\n" if failed else "")
             )
     return failed > 0
 
@@ -118,8 +110,8 @@ def _load(task: Any, args: Namespace, **options: Any) -> Any:
 
 
 def _free_paths(args: Namespace, inputs: Sequence[Input], suffix: str) -> dict[str, Path]:
-    if os.path.isfile(args.output):
-        raise WrongCall(f"{args.output}: is a file, and a folder is needed")
+    if args.output == "-" or os.path.isfile(args.output):
+        raise OptionError(f"{args.output}: is not a folder, and one is needed")
     paths = paths_in(args.output, [item.source for item in inputs if not isinstance(item.audio, ZooError)], suffix)
     for path in paths.values():
         check_free(path, args.overwrite)
@@ -146,3 +138,17 @@ class _Results:
                 result = item.audio if isinstance(item.audio, ZooError) else next(results)
                 self.failed |= isinstance(result, ZooError)
                 yield item.source, _reported(result)
+
+    def saved(
+        self, paths: dict[str, Path], save: Callable[[Any, Path], object]
+    ) -> Iterator[tuple[str, Path | ZooError]]:
+        """Save each result in a file of its own, and give that file in its place."""
+        for source, result in self:
+            if not isinstance(result, ZooError):
+                try:
+                    with replacing(paths[source]) as partial:
+                        save(result, partial)
+                    result = paths[source]
+                except (OSError, SafetensorError) as error:
+                    self.failed, result = True, _reported(ZooError(f"{paths[source]}: {reason(error)}"))
+            yield source, result

@@ -1,46 +1,67 @@
 """Where results go. No file that holds something is replaced without --overwrite."""
 
+import functools
 import json
 import os
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
-from .arguments import WrongCall
+from tqdm import tqdm
+
+from ..errors import OptionError
 
 
 def chosen_format(given: str | None, output: str | None, formats: Sequence[str]) -> str:
     suffix = Path(output or "").suffix.lower().lstrip(".")
+    suffix = "jsonl" if suffix == "json" else suffix
     return given or (suffix if suffix in formats else "text")
 
 
+def is_folder(path: str | None) -> bool:
+    return path is not None and (os.path.isdir(path) or path.endswith(("/", os.sep)))
+
+
 def json_line(row: dict[str, Any]) -> str:
-    return json.dumps(row, ensure_ascii=False)
+    return json.dumps(row, ensure_ascii=False) + "\n"
 
 
-def check_free(path: str | Path | None, overwrite: bool, inputs: Sequence[str | None] = ()) -> None:
+def check_free(path: str | Path | None, overwrite: bool, inputs: Iterable[str | None] = ()) -> None:
+    if path is not None and is_folder(str(path)):
+        raise OptionError(f"{path}: is a folder, and a file is needed")
     if path is None or not os.path.isfile(path):
         return
-    if any(name and os.path.exists(name) and os.path.samefile(name, path) for name in inputs):
-        raise WrongCall(f"{path}: is an input, so it cannot be the output")
+    names = ("/dev/stdin" if name == "-" else name.partition("#t=")[0] for name in inputs if name)
+    if any(os.path.exists(name) and os.path.samefile(name, path) for name in names):
+        raise OptionError(f"{path}: is an input, so it cannot be the output")
     if os.path.getsize(path) and not overwrite:
-        raise WrongCall(f"{path}: already exists; pass --overwrite to replace it")
+        raise OptionError(f"{path}: already exists; pass --overwrite to replace it")
 
 
 @contextmanager
-def opened(path: str | None) -> Iterator[TextIO]:
-    """A file or standard output, in UTF-8. Bytes of a file name that are not UTF-8 come out as escapes."""
-    if path in (None, "-"):
-        if hasattr(sys.stdout, "reconfigure"):
-            sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True)
-        yield sys.stdout
-        return
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    with open(path, "w", buffering=1, encoding="utf-8", errors="backslashreplace") as file:
-        yield file
+def writer(path: str | None) -> Iterator[Callable[[str], None]]:
+    """Write UTF-8 to a file or standard output, as results come. Stray bytes in file names come out as escapes.
+
+    No file is touched before the first result, and an old one is replaced only at the end.
+    """
+
+    @functools.cache
+    def opened() -> TextIO:
+        if path is None or path == "-":
+            if hasattr(sys.stdout, "reconfigure"):
+                sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True)
+            return sys.stdout
+        target = Path(path)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if target.is_file() and target.stat().st_size:
+            target = stack.enter_context(replacing(target.resolve()))
+        return stack.enter_context(target.open("w", buffering=1, encoding="utf-8", errors="backslashreplace"))
+
+    with ExitStack() as stack:
+        yield lambda text: tqdm.write(text, opened(), end="")
 
 
 def paths_in(folder: str, sources: Sequence[str], suffix: str) -> dict[str, Path]:
@@ -49,7 +70,7 @@ def paths_in(folder: str, sources: Sequence[str], suffix: str) -> dict[str, Path
     root = os.path.commonpath([name.parent for name in names.values()] or [Path()])
     short = {name: name.with_suffix(suffix) for name in names.values() if name.name}
     # a.wav beside a.mp3, and segments of one file, keep their full names.
-    uses = Counter(str(path).casefold() for path in short.values())
+    uses = Counter(str(path).casefold() for name in short for path in (short[name], f"{name}{suffix}"))
     paths = {}
     for source, name in names.items():
         unique = uses[str(short[name]).casefold()] == 1 and "#t=" not in name.name
@@ -64,7 +85,7 @@ def replacing(path: Path) -> Iterator[Path]:
     partial = path.with_name(f".{os.getpid()}.partial")
     try:
         partial.touch()
-        mode = partial.stat().st_mode
+        mode = (path if path.exists() else partial).stat().st_mode
         yield partial
         partial.chmod(mode)  # safetensors makes its files private
         partial.replace(path)

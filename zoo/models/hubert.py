@@ -19,7 +19,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..errors import ZooError
+from ..errors import OptionError
 from ..layers import (
     Attention,
     Conv1d,
@@ -258,7 +258,7 @@ class Hubert(nn.Module):
     def check_layers(self, layers: Iterable[int]) -> list[int]:
         chosen = sorted(set(layers))
         if not chosen or chosen[0] < 0 or chosen[-1] > len(self.layers):
-            raise ZooError(f"this model has layers 0 to {len(self.layers)}, not {chosen}")
+            raise OptionError(f"this model has layers 0 to {len(self.layers)}, not {chosen}")
         return chosen
 
     def _prepare(self, waveform: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:

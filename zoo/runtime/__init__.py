@@ -10,7 +10,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from ..errors import ZooError, reason
+from ..errors import OptionError, reason
 from . import float32, onednn
 from .tiles import TiledFeatureExtractor
 from .twin import Packed, Twin, kind_of
@@ -25,13 +25,13 @@ PRECISIONS = {"float32": torch.float32, "float16": torch.float16, "bfloat16": to
 def place(model: Model, device: str | torch.device, precision: str) -> Model:
     """Move a model to a device and a precision. The device "auto" is a CUDA GPU if there is one."""
     if precision not in PRECISIONS:
-        raise ZooError(f"precision {precision!r} is not available; choose from {', '.join(PRECISIONS)}")
+        raise OptionError(f"precision {precision!r} is not available; choose from {', '.join(PRECISIONS)}")
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         torch.zeros(1, device=device).item()
     except Exception as error:  # each back end has its own type of error
-        raise ZooError(f"device {str(device)!r} is not available: {reason(error)}") from error
+        raise OptionError(f"device {str(device)!r} is not available: {reason(error)}") from error
     return model.to(device, PRECISIONS[precision])
 
 

@@ -1,12 +1,18 @@
 """Pairing a manifest's references with predictions made earlier."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
 
 from ..audio import Segment
 from ..errors import ManifestError
 from ..text import manifest
 from ..text.manifest import Row
+
+# These come before `text`, which is the reference where a file has both.
+PREDICTION_FIELDS = ("pred_text", "prediction", "hypothesis", "hyp")
 
 
 def references(path: str) -> list[Row]:
@@ -21,26 +27,39 @@ def references(path: str) -> list[Row]:
 
 
 def stored_predictions(rows: Iterable[Row], path: str) -> Iterator[str | ManifestError]:
-    """For each reference, the text that a file of predictions has for the same recording."""
-    texts: dict[str, str] = {}
+    """For each reference, the text that a file of predictions has for the same recording.
+
+    That is the same file. Where a prediction's path leads nowhere from here, because it was made in
+    another folder or on another machine, it is enough that one path ends in the whole of the other.
+    """
+    by_file, by_path, by_ending = (defaultdict[object, set[str]](set) for _ in range(3))
     for row in _good_rows(path):
-        text = row.fields.get("pred_text", row.text)  # NeMo writes its prediction beside the reference
-        if text is None:
+        text = next((row.fields[field] for field in PREDICTION_FIELDS if field in row.fields), row.text)
+        if not isinstance(text, str):
             continue
-        for key in _keys(row):
-            if texts.setdefault(key, str(text)) != str(text):
-                raise ManifestError(f"{row.where}: a second, different prediction for {row.audio}")
+        by_file[os.path.realpath(str(row.audio))].add(text)
+        if not os.path.exists(row.audio.path if isinstance(row.audio, Segment) else str(row.audio).partition("#t=")[0]):
+            endings = _endings(_as_written(row))
+            by_path[endings[0]].add(text)
+            for ending in endings:
+                by_ending[ending].add(text)
+
     for row in rows:
-        missing = ManifestError(f"{row.audio}: has no prediction in {path}")
-        yield next((texts[key] for key in _keys(row) if key in texts), missing)
+        candidates = [by_file.get(os.path.realpath(str(row.audio))), by_ending.get(_endings(_as_written(row))[0])]
+        candidates += [by_path.get(ending) for ending in _endings(os.path.abspath(str(row.audio)))]
+        texts = next(filter(None, candidates), set())
+        problem = "has different predictions" if texts else "has no prediction"
+        yield next(iter(texts)) if len(texts) == 1 else ManifestError(f"{row.audio}: {problem} in {path}")
 
 
-def _keys(row: Row) -> list[str]:
-    """A recording's full path and, as the audio need not be at hand, its name as written and as seen from here."""
-    written = str(next(row.fields[field] for field in manifest.AUDIO_FIELDS if field in row.fields))
-    if isinstance(row.audio, Segment):
-        written = str(Segment(written, row.audio.offset, row.audio.duration))
-    return [os.path.realpath(str(row.audio)), os.path.realpath(written)]
+def _as_written(row: Row) -> str:
+    return str(replace(row.audio, path=row.written)) if isinstance(row.audio, Segment) else row.written
+
+
+def _endings(path: str) -> list[tuple[str, ...]]:
+    """a/b/c, b/c and c."""
+    parts = tuple(part for part in Path(os.path.normpath(path)).parts if part != "..")
+    return [parts[start:] for start in range(len(parts))] or [()]
 
 
 def _good_rows(path: str) -> Iterator[Row]:

@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from ..audio import Audio, name_of
 from ..errors import AudioError, ZooError, reason
@@ -13,8 +14,8 @@ from ..text import manifest
 # What to pick from a folder: not hidden files, such as the ._name.wav that macOS adds.
 # A file named directly is read whatever its extension.
 MEDIA_NAME = re.compile(
-    r"[^.].*\.(3gp|aac|ac3|aif[cf]?|amr|ape|au|avi|caf|flac|flv|g722|gsm|m4[abv]|mk[av]|mov|mp[234]|mpe?g|mpga|og[agv]"
-    r"|opus|sph|spx|w64|wave?|web[am]|wm[av]|wv)",
+    r"[^.].*\.(3g[ap]|aac|ac3|aif[cf]?|amr|ape|au|avi|awb|caf|flac|flv|g722|gsm|m4[abv]|mk[av]|mov|mp[234]|mpe?g|mpga"
+    r"|og[agv]|(m2?)?ts|opus|sph|spx|w64|wave?|web[am]|wm[av]|wv)",
     re.IGNORECASE | re.DOTALL,
 )
 
@@ -34,7 +35,7 @@ def expand(names: Iterable[str]) -> Iterator[Input]:
     """A file is itself, a folder its media at any depth, a manifest its rows, and `-` standard input."""
     for name in names:
         if name == "-":
-            yield Input(name, sys.stdin.buffer)
+            yield Input(name, sys.stdin.buffer if sys.stdin else AudioError("-: standard input is closed"))
         elif not is_collection(name):
             yield Input(name, name)
         elif os.path.isdir(name):
@@ -56,6 +57,6 @@ def _walk(root: str) -> list[Input]:
             continue
         seen.add(os.path.realpath(folder))
         folders[:] = sorted(name for name in folders if not name.startswith("."))
-        media = sorted(filter(MEDIA_NAME.fullmatch, files))
-        found += [Input(path, path) for path in (os.path.join(folder, name) for name in media)]
+        media = [os.path.join(folder, name) for name in sorted(filter(MEDIA_NAME.fullmatch, files))]
+        found += [Input(path, path) for path in media if not Path(path).is_fifo()]  # a pipe could block for ever
     return found

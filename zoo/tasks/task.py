@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..audio import Audio
 from ..audio.windows import Windowing
-from ..errors import AudioError, ZooError
+from ..errors import AudioError, OptionError
 from ..models.heads import SpeechEncoder
 from .batching import Batcher
 
@@ -72,9 +72,9 @@ class SpeechTask(Generic[Result]):
     ) -> Iterator[Result | AudioError]:
         """A result or an error for each input, in order, in bounded memory however many there are."""
         if _is_single(inputs):
-            raise ZooError("each() takes several inputs; put a single one in a list")
+            raise OptionError("each() takes several inputs; put a single one in a list")
         if batch_size is not None and batch_size < 1:
-            raise ZooError(f"batch_size must be at least 1, not {batch_size}")
+            raise OptionError(f"batch_size must be at least 1, not {batch_size}")
         device = next(self.model.parameters()).device
         # A CPU is at full speed from a few seconds of audio on, and pays for all padding. A GPU wants much more.
         seconds, min_fill = (30, 0.97) if device.type == "cpu" else (120, 0.5)
@@ -107,5 +107,5 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
 def _is_single(audio: Any) -> bool:
     if isinstance(audio, list | tuple) and audio and isinstance(audio[0], int | float):
         return True  # samples, to be refused once rather than one by one
-    singles = (str, os.PathLike, bytes, bytearray, memoryview, np.ndarray, torch.Tensor)
+    singles = (str, os.PathLike, bytes, bytearray, memoryview, dict, np.ndarray, torch.Tensor)
     return isinstance(audio, singles) or hasattr(audio, "read") or not isinstance(audio, Iterable)

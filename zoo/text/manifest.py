@@ -24,6 +24,8 @@ class Row:
     where: str
     """The manifest and the line, for messages."""
     audio: str | Segment
+    written: str
+    """The path as the manifest has it."""
     text: str | None
     fields: dict[str, Any]
     """The whole row, with its names in lower case."""
@@ -32,13 +34,21 @@ class Row:
 def read(path: str | os.PathLike[str]) -> Iterator[Row | ManifestError]:
     """Each row, or what is wrong with it. An error that ends the reading comes last."""
     path, empty = Path(path), True
+    starts: dict[str | Segment, Any] = {}
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
             records = _table(file) if path.suffix.lower() in (".csv", ".tsv") else _json(file)
             for place, record in records:
                 empty = False
                 try:
-                    yield _row(f"{path}, {place}", record, path.parent)
+                    row = _row(f"{path}, {place}", record, path.parent)
+                    # Corpora count `start` in seconds, milliseconds or samples, or from a file that was cut up since.
+                    if (
+                        "start" in row.fields
+                        and starts.setdefault(row.audio, row.fields["start"]) != row.fields["start"]
+                    ):
+                        raise ValueError("lists a file again with another start; give offset and duration, in seconds")
+                    yield row
                 except (ValueError, TypeError, OverflowError, RecursionError) as error:
                     yield ManifestError(f"{path}, {place}: {reason(error)}")
         if empty:
@@ -79,7 +89,7 @@ def _table(file: TextIO) -> Iterator[tuple[str, Any]]:
         if any(cells[len(header) :]):
             yield (
                 f"line {above + reader.line_num}",
-                ValueError(f"has more cells than the header; quote each {delimiter!r}"),
+                ValueError(f"has more cells than the header; a {delimiter!r} splits one"),
             )
         elif any(cells):
             yield f"line {above + reader.line_num}", dict(zip(header, cells, strict=False))
@@ -105,18 +115,20 @@ def _row(where: str, record: Any, folder: Path) -> Row:
         raise ValueError("not a JSON object")
     fields = {_field_name(name): value for name, value in record.items()}
 
-    name = next((fields[field] for field in AUDIO_FIELDS if field in fields), None)
-    if not name or not isinstance(name, str):
+    field = next((field for field in AUDIO_FIELDS if field in fields), "")
+    name = fields.get(field)
+    if not name or not isinstance(name, str) or "\0" in name:
         raise ValueError(f"names no audio file in any of {', '.join(AUDIO_FIELDS)}")
-    # Common Voice keeps its audio in clips/, and NeMo reads paths from the working directory.
-    places = [os.path.normpath(os.path.join(base, os.path.expanduser(name))) for base in (folder, folder / "clips", "")]
+    # Common Voice keeps its audio in clips/. NeMo, and our own `source`, count from the working directory.
+    bases = (Path(), folder) if field == "source" else (folder, folder / "clips", Path())
+    places = [str(base / os.path.expanduser(name)) for base in bases]
     audio: str | Segment = next(filter(os.path.exists, places), places[0])
 
     # Without an offset, a duration only describes the file.
     if fields.get("offset") not in (None, ""):
         audio = Segment(str(audio), _seconds(fields, "offset") or 0.0, _seconds(fields, "duration") or None)
     text = next((fields[field] for field in TEXT_FIELDS if field in fields), None)
-    return Row(where, audio, None if text is None else str(text), fields)
+    return Row(where, audio, name, str(text) if type(text) in (str, int) else None, fields)
 
 
 def _seconds(fields: dict[str, Any], name: str) -> float | None:
