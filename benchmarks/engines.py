@@ -51,7 +51,8 @@ def transformers_engine(batch_size=1, compiled=False):
     return peer(torch.no_grad()(lambda values: model(torch.from_numpy(values)).logits), batch_size)
 
 
-def onnx_engine(folder, batch_size=1, fused=False):
+def onnx_engine(folder, fused=False):
+    """One clip at a time. Batches are slower here too, and leave its memory arena holding many gigabytes."""
     import onnxruntime
 
     path = folder / "model.onnx"
@@ -67,7 +68,7 @@ def onnx_engine(folder, batch_size=1, fused=False):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    return peer(lambda values: session.run(None, {"values": values})[0], batch_size)
+    return peer(lambda values: session.run(None, {"values": values})[0])
 
 
 ENGINES = {
@@ -77,7 +78,6 @@ ENGINES = {
     "transformers, batch 8": lambda folder: transformers_engine(batch_size=8),
     "transformers, torch.compile": lambda folder: transformers_engine(compiled=True),
     "ONNX Runtime": lambda folder: onnx_engine(folder),
-    "ONNX Runtime, batch 8": lambda folder: onnx_engine(folder, batch_size=8),
     "ONNX Runtime, fused": lambda folder: onnx_engine(folder, fused=True),
 }
 
