@@ -27,6 +27,7 @@ from zoo.text.normalize import case_only
 HERE = Path(__file__).parent
 SAMPLE = HERE.parent / "samples" / "command.wav"
 PEERS = HERE / ".peers" / "bin" / "python"
+PART = 24  # clips of the whole set in one turn
 PIPELINE = f"""
 import sys, soundfile, transformers
 samples, _ = soundfile.read(sys.argv[1], dtype="float32")
@@ -60,28 +61,30 @@ class Contender:
 def throughput(folder, rows, rounds):
     clips = [zoo.audio.read(row.audio).numpy() for row in rows] or [zoo.audio.read(SAMPLE).numpy()]
     speech = np.resize(np.concatenate(clips), 15 * 16_000)
-    workloads = {"3 s": [speech[: 3 * 16_000]], "15 s": [speech]} | ({"whole set": clips} if rows else {})
-    for workload, samples in workloads.items():
+    parts = {f"part {start}": clips[start : start + PART] for start in range(0, len(rows), PART)}
+    for workload, samples in ({"3 s": [speech[: 3 * 16_000]], "15 s": [speech]} | parts).items():
         np.savez(folder / f"{workload}.npz", *samples)
+    workloads = ["3 s", "15 s", *(["whole set"] if rows else [])]
 
     contenders = {name: Contender(name, folder) for name in ENGINES}
     times, texts = defaultdict(list), {}
-    # Contenders take turns, so that a machine whose speed drifts treats them alike.
-    for workload, turns, runs in [("3 s", 5 * rounds, 5), ("15 s", 3 * rounds, 2), ("whole set", rounds, 1)]:
-        for _ in range(turns if workload in workloads else 0):
-            for name, contender in contenders.items():
-                time.sleep(0.3)  # the last one's threads spin for a while
-                contender.run("3 s" if workload == "whole set" else workload)
-                for _ in range(runs):
-                    answer = contender.run(workload)
-                    times[name, workload].append(answer["seconds"])
-                    texts[name] = answer["texts"]
+    # Contenders take short turns, so that a machine whose speed drifts treats them alike.
+    for workload, runs in rounds * (5 * [("3 s", 5)] + 3 * [("15 s", 2)] + [(part, 1) for part in parts]):
+        for name, contender in contenders.items():
+            time.sleep(0.3)  # the last one's threads spin for a while
+            contender.run("3 s" if workload in parts else workload)
+            for _ in range(runs):
+                answer = contender.run(workload)
+                times[name, workload].append(answer["seconds"])
+                texts[name, workload] = answer["texts"]
     for contender in contenders.values():
         contender.process.communicate()
 
     median = {key: statistics.median(values) for key, values in times.items()}
     columns = ["Median time (and over ours)", *workloads, *(["WER", "Same text as transformers"] if rows else [])]
     print("\n| " + " | ".join(columns) + " |\n" + "| --- " * len(columns) + "|")
+    median |= {(name, "whole set"): sum(median[name, part] for part in parts) for name in ENGINES}
+    texts = {name: [text for part in parts for text in texts[name, part]] for name in ENGINES}
     for name in ENGINES:
         cells = [f"{median[name, w]:.3f} s ({median[name, w] / median['speech-zoo', w]:.2f}x)" for w in workloads]
         if rows:
