@@ -37,8 +37,8 @@ class Twin(nn.Module):
 class Packed(Twin):
     """A twin that holds its weights in a form of its own, `packed`, and nowhere else.
 
-    Whoever reaches for a weight, by any route, first gets it put back, and `packed` becomes None. So there
-    is never a second copy to go stale, and nobody meets the emptied parameter.
+    Whoever reaches for a weight through the module first gets it put back, and `packed` becomes None, so
+    nothing goes stale. Only a reference taken before packing meets the emptied parameter.
     """
 
     packed: Any = None

@@ -1,4 +1,4 @@
-"""What every task on speech shares: loading, and calls on one input or many."""
+"""What every task on speech shares: calls on one input or many."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator
