@@ -10,12 +10,18 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import zoo
+from zoo.cli import main
 
 ROOT = Path(__file__).parent.parent
 REFERENCES = ROOT / "tests" / "references"
 ORACLE = REFERENCES / "hubert_ctc"
 A, B = str(ORACLE / "a.wav"), str(ORACLE / "b.wav")
 TEXT_A, TEXT_B = "allume les lumières dans la cuisine", "mets l'alarme à sept heures"
+MT5 = REFERENCES / "mt5"
+TAGGING = zoo.Tagging(
+    slots=("date", "house_place", "music_genre", "place_name", "time", "timeofday"),
+    intents=("alarm_set", "iot_hue_lighton", "play_music", "weather_query"),
+)
 SAMPLE = str(ROOT / "samples" / "command.wav")
 SAMPLE_TEXT = "WAKE ME UP AT SEVEN IN THE MORNING AND TURN ON THE KITCHEN LIGHTS"
 
@@ -53,14 +59,46 @@ def source(tmp_path):
     return Path(shutil.copytree(ORACLE / "checkpoint", tmp_path / "source"))
 
 
+@pytest.fixture
+def t5():
+    return zoo.load(MT5 / "checkpoint")
+
+
+@pytest.fixture
+def t5_source(tmp_path):
+    """A transformers checkpoint of a tagger that a test may change."""
+    return Path(shutil.copytree(MT5 / "checkpoint", tmp_path / "t5"))
+
+
+@pytest.fixture(name="zoo")
+def command_line(capsys, tmp_path, monkeypatch):
+    """Run the command in a folder that holds a.wav and b.wav."""
+    monkeypatch.chdir(tmp_path)
+    for clip in (A, B):
+        shutil.copy(clip, tmp_path)
+
+    def run(*words, status=0):
+        try:
+            assert main(words) == status
+        except SystemExit as stop:
+            assert stop.code == status
+        return capsys.readouterr()
+
+    return run
+
+
 @pytest.fixture(scope="session")
 def real_asr():
+    return downloaded(zoo.ASR)
+
+
+def downloaded(task, *model):
     try:
-        return zoo.ASR.load(device="cpu")
+        return task.load(*model, device="cpu")
     except zoo.CheckpointError as error:
         if "cannot be downloaded" not in str(error):
             raise
-        pytest.skip("the default model cannot be downloaded")
+        pytest.skip("the model cannot be downloaded")
 
 
 @pytest.fixture(scope="session")
@@ -77,6 +115,10 @@ def assert_close(actual, expected, tolerance=1e-4):
 
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_bytes()) | changes))
+
+
+def write_lines(path, *rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 def json_lines(text):

@@ -7,33 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import ORACLE, ROOT, TEXT_A, TEXT_B, A, B, encode, json_lines
+from conftest import ORACLE, ROOT, TEXT_A, TEXT_B, A, B, encode, json_lines, write_lines
 from safetensors.torch import load_file
 
-from zoo.cli import main
-
 MODEL = f"--model={ORACLE / 'checkpoint'}"
-
-
-@pytest.fixture
-def zoo(capsys, tmp_path, monkeypatch):
-    """Run the command in a folder that holds a.wav and b.wav."""
-    monkeypatch.chdir(tmp_path)
-    for clip in (A, B):
-        shutil.copy(clip, tmp_path)
-
-    def run(*words, status=0):
-        try:
-            assert main(words) == status
-        except SystemExit as stop:
-            assert stop.code == status
-        return capsys.readouterr()
-
-    return run
-
-
-def write_lines(path, *rows):
-    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 def test_one_input_prints_its_text_and_several_their_names_too(zoo):

@@ -114,7 +114,8 @@ def test_a_new_model_learns():
     model = CTC(Hubert(TINY), zoo.Vocabulary(("-", "|", "a", "b"))).train()
     waveform, targets = torch.randn(2, 8000), torch.tensor([[2, 1, 3], [3, 2, 3]])
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
-    for _ in range(400):
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 600)  # or the result hangs on rounding
+    for _ in range(600):
         logits, lengths = model(waveform)
         loss = torch.nn.functional.ctc_loss(
             logits.log_softmax(-1).transpose(0, 1), targets, lengths, torch.tensor([3, 3])
@@ -122,6 +123,7 @@ def test_a_new_model_learns():
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
+        schedule.step()
     assert [result.text for result in zoo.ASR(model)(list(waveform), sample_rate=16_000)] == ["a b", "bab"]
 
 

@@ -10,7 +10,7 @@ from conftest import ORACLE, REFERENCES, assert_close
 from safetensors.torch import load_file
 
 import zoo
-from zoo.checkpoint.from_transformers import their_name
+from zoo.checkpoint.from_transformers.hubert import their_name
 
 FOLDERS = sorted(Path(os.environ.get("ZOO_TEST_REFERENCES", REFERENCES / "hubert_layers")).iterdir())
 each_folder = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)

@@ -3,27 +3,45 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .errors import AudioError, CheckpointError, ManifestError, OptionError, ZooError
+from .errors import AudioError, CheckpointError, InputError, ManifestError, OptionError, TextError, ZooError
 
 if TYPE_CHECKING:
     from . import audio, layers, models, runtime
     from .audio import Segment
     from .checkpoint import convert, load, save
     from .decoding.ctc import Transcript, Word
+    from .key_values import Cache
+    from .tagging import Tagging
     from .tasks.asr import ASR
+    from .tasks.cascade import Cascade
     from .tasks.features import Features
+    from .tasks.generator import Generation, Generator
+    from .tasks.nlu import NLU, Annotation, Slot, TimedSlot
+    from .tokenizer import Tokenizer
     from .vocabulary import Vocabulary
 
 __version__ = "0.1.0"
 
 __all__ = [
     "ASR",
+    "NLU",
+    "Annotation",
     "AudioError",
+    "Cache",
+    "Cascade",
     "CheckpointError",
     "Features",
+    "Generation",
+    "Generator",
+    "InputError",
     "ManifestError",
     "OptionError",
     "Segment",
+    "Slot",
+    "Tagging",
+    "TextError",
+    "TimedSlot",
+    "Tokenizer",
     "Transcript",
     "Vocabulary",
     "Word",
@@ -40,8 +58,18 @@ __all__ = [
 # Names are imported on first use, so that the models need only torch and `zoo --help` not even that.
 _HOMES = {
     "ASR": "tasks.asr",
+    "NLU": "tasks.nlu",
+    "Annotation": "tasks.nlu",
+    "Cache": "key_values",
+    "Cascade": "tasks.cascade",
     "Features": "tasks.features",
+    "Generation": "tasks.generator",
+    "Generator": "tasks.generator",
     "Segment": "audio",
+    "Slot": "tasks.nlu",
+    "Tagging": "tagging",
+    "TimedSlot": "tasks.nlu",
+    "Tokenizer": "tokenizer",
     "Transcript": "decoding.ctc",
     "Vocabulary": "vocabulary",
     "Word": "decoding.ctc",

@@ -9,11 +9,19 @@ class ZooError(ValueError):
         return " ".join(super().__str__().splitlines())
 
 
-class AudioError(ZooError):
-    """A recording that cannot be read."""
+class InputError(ZooError):
+    """One of a task's inputs is bad."""
 
     results: list[object]
     """Set by a call on a list, which finishes its other inputs first: a result or an error for each."""
+
+
+class AudioError(InputError):
+    """A recording that cannot be read."""
+
+
+class TextError(InputError):
+    """A text that a model cannot take."""
 
 
 class CheckpointError(ZooError):

@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .key_values import KeyValues
+
 
 def length_mask(lengths: Tensor, size: int) -> Tensor:
     """[B] -> [B, size], True within each length."""
@@ -82,41 +84,64 @@ class WeightNormConv1d(Conv1d):
 
 
 class DotProduct(nn.Module):
-    """softmax(QK' / sqrt(d)) V for every head. The mask broadcasts to [B, H, queries, keys]."""
+    """softmax(scale QK') V for every head, where the scale is by default 1 / sqrt(d).
 
-    def __init__(self, dropout: float) -> None:
+    The mask broadcasts to [B, H, queries, keys]. One of floats is added to the scores.
+    """
+
+    def __init__(self, dropout: float, scale: float | None = None) -> None:
         super().__init__()
-        self.dropout = dropout
+        self.dropout, self.scale = dropout, scale
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
         dropout = self.dropout if self.training else 0.0
-        return F.scaled_dot_product_attention(query, key, value, mask, dropout_p=dropout)
+        return F.scaled_dot_product_attention(query, key, value, mask, dropout_p=dropout, scale=self.scale)
 
     def weights(self, query: Tensor, key: Tensor, mask: Tensor) -> Tensor:
         """The softmax, which the fused kernel never holds whole: [B, H, queries, keys]."""
-        scores = query @ key.mT * query.shape[-1] ** -0.5
-        return scores.masked_fill(~mask, torch.finfo(scores.dtype).min).softmax(-1)
+        scores = query @ key.mT * (self.scale or query.shape[-1] ** -0.5)
+        scores = scores + mask if mask.is_floating_point() else scores.masked_fill(~mask, torch.finfo(scores.dtype).min)
+        return scores.softmax(-1)
+
+    def extra_repr(self) -> str:
+        return "" if self.scale is None else f"scale={self.scale}"
 
 
 class Attention(nn.Module):
-    """Multi-head self-attention (Vaswani et al., 2017) over [B, T, D], with a [B, T] mask."""
+    """Multi-head attention (Vaswani et al., 2017) of [B, T, D] to itself, or to a memory [B, S, D]."""
 
-    def __init__(self, dim: int, heads: int, dropout: float) -> None:
+    def __init__(
+        self, dim: int, heads: int, dropout: float, *,
+        head_dim: int | None = None, bias: bool = True, scale: float | None = None,
+    ) -> None:  # fmt: skip
         super().__init__()
         self.heads = heads
-        self.query = nn.Linear(dim, dim)
-        self.key = nn.Linear(dim, dim)
-        self.value = nn.Linear(dim, dim)
-        self.attend = DotProduct(dropout)
-        self.output = nn.Linear(dim, dim)
+        width = dim if head_dim is None else heads * head_dim
+        self.query = nn.Linear(dim, width, bias)
+        self.key = nn.Linear(dim, width, bias)
+        self.value = nn.Linear(dim, width, bias)
+        self.attend = DotProduct(dropout, scale)
+        self.output = nn.Linear(width, dim, bias)
 
-    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
-        query, key, value = (
-            project(x).unflatten(-1, (self.heads, -1)).transpose(1, 2)  # [B, H, T, D / H]
-            for project in (self.query, self.key, self.value)
-        )
-        context = self.attend(query, key, value, mask[:, None, None])
-        return self.output(context.transpose(1, 2).flatten(2))  # [B, T, D]
+    def forward(self, x: Tensor, mask: Tensor, memory: Tensor | None = None, cache: KeyValues | None = None) -> Tensor:
+        """The mask is [B, keys], or as `DotProduct` takes it. A cache gains x's keys, or the memory's once."""
+        return self.output(self.context(x, mask, memory, cache))
+
+    def context(self, x: Tensor, mask: Tensor, memory: Tensor | None, cache: KeyValues | None) -> Tensor:
+        """What the heads find, side by side: [B, T, H * d]."""
+        query, source = self._split(self.query(x)), x if memory is None else memory
+        if cache is None:
+            key, value = self._split(self.key(source)), self._split(self.value(source))
+        else:
+            if memory is None or not cache.size:
+                cache.append(self._split(self.key(source)), self._split(self.value(source)))
+            key, value = cache.read()
+        found = self.attend(query, key, value, mask[:, None, None] if mask.ndim == 2 else mask)  # [B, H, T, d]
+        return found.transpose(1, 2).flatten(2)
+
+    def _split(self, x: Tensor) -> Tensor:
+        """[B, T, H * d] -> [B, H, T, d]."""
+        return x.view(*x.shape[:2], self.heads, x.shape[2] // self.heads).transpose(1, 2)
 
     def extra_repr(self) -> str:
         return f"heads={self.heads}"

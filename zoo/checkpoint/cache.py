@@ -31,7 +31,8 @@ def root() -> Path:
 
 def folder_version(folder: Path) -> str:
     """Changes whenever a file does. The change time catches copies that keep the modification time."""
-    files = [path for path in folder.iterdir() if path.suffix in (".json", ".safetensors", ".bin") and path.exists()]
+    suffixes = (".json", ".safetensors", ".bin", ".model")
+    files = [path for path in folder.iterdir() if path.suffix in suffixes and path.exists()]
     stats = {path.name: path.stat() for path in files}
     return _digest(sorted((name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats.items()))
 

@@ -10,9 +10,10 @@ from torch import nn
 from ..errors import CheckpointError
 from ..models.heads import CTC, CTCConfig
 from ..models.hubert import Hubert, HubertConfig
+from ..models.t5 import T5, T5Config
 from ..runtime import kind_of
 from ..vocabulary import Vocabulary
-from .files import make_config
+from .files import is_tied, make_config
 
 REMOVED = "removed"
 
@@ -27,6 +28,8 @@ def build(config: dict[str, Any], vocabulary: Vocabulary | None, where: Path) ->
         return {name: value for name, value in section.items() if name != "type"}
 
     with torch.device("meta"):
+        if "model" in config:
+            return T5(make_config(T5Config, options("model", "t5"), where))
         encoder = Hubert(make_config(HubertConfig, options("encoder", "hubert"), where))
         if vocabulary is None:
             return encoder
@@ -46,6 +49,15 @@ def describe(model: nn.Module, where: Path) -> dict[str, Any]:
                 f"{where}: the head has {classes} classes but model.vocabulary has {len(model.vocabulary)} tokens"
             )
         config["head"] = {"type": "ctc", **asdict(replace(model.config, interface_layers=len(model.interface)))}
+    if isinstance(model, T5):
+        current = replace(
+            model.config,
+            encoder_depth=len(model.encoder.layers),
+            decoder_depth=len(model.decoder.layers),
+            vocabulary_size=getattr(model.embedding, "num_embeddings", model.config.vocabulary_size),
+            tied=is_tied(model),
+        )
+        config["model"] = {"type": "t5", **asdict(current)}
     # A swapped activation has no tensor to give it away, and must not come back as the original.
     if custom := differences(model, config, vocabulary, where):
         config["custom_modules"] = custom
@@ -54,7 +66,7 @@ def describe(model: nn.Module, where: Path) -> dict[str, Any]:
 
 def differences(model: nn.Module, config: dict[str, Any], vocabulary: Vocabulary | None, where: Path) -> dict[str, str]:
     """The model's modules that are not as the config says, by name."""
-    described = _signatures(build(config, vocabulary, where)) if "encoder" in config else {}
+    described = _signatures(build(config, vocabulary, where)) if config.keys() & {"encoder", "model"} else {}
     described |= config.get("custom_modules", {})
     actual = _signatures(model)
     found = {name: actual.get(name, REMOVED) for name in described | actual}

@@ -9,22 +9,35 @@ from typing import Any, Literal, TypeVar
 
 import torch
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..errors import CheckpointError, reason
+from ..models.t5 import T5
+from ..tokenizer import Tokenizer
 
 Config = TypeVar("Config")
 
-MAX_JSON_BYTES = 64 << 20
+TAGGING = "tagging.json"  # ours, but it may also be put beside a foreign checkpoint's files
+
+MAX_FILE_BYTES = 64 << 20  # for all but the weights
 MAX_LAYERS = 1000
+LARGE_TENSOR_BYTES = 32 << 20
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise CheckpointError(f"{path}: larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
+        return path.read_bytes()
+    except OSError as error:
+        raise CheckpointError(f"{path}: cannot be read: {reason(error)}") from error
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    data = read_bytes(path)
     try:
-        if path.stat().st_size > MAX_JSON_BYTES:
-            raise ValueError(f"larger than the limit of {MAX_JSON_BYTES >> 20} MiB")
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
+        content = json.loads(data)
+    except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{path}: cannot be read as JSON: {reason(error)}") from error
     if not isinstance(content, dict):
         raise CheckpointError(f"{path}: holds a {type(content).__name__}, not a JSON object")
@@ -35,7 +48,13 @@ def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     """The tensors, as views of the mapped file, and its metadata."""
     try:
         with safe_open(path, "pt") as file:
-            return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
+            tensors, metadata = {name: file.get_tensor(name) for name in file.keys()}, file.metadata()  # noqa: SIM118
+        # A mapping's pages stay resident while any view of it lives, so the two largest tensors get their own.
+        for name in sorted(tensors, key=lambda name: -tensors[name].nbytes)[:2]:
+            if tensors[name].nbytes > LARGE_TENSOR_BYTES:
+                with safe_open(path, "pt") as file:
+                    tensors[name] = file.get_tensor(name)
+        return tensors, metadata or {}
     except (OSError, RuntimeError, SafetensorError) as error:
         raise CheckpointError(f"{path}: missing, damaged or a Git LFS pointer: {reason(error)}") from error
 
@@ -51,6 +70,26 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     if not isinstance(content, dict) or not all(type(k) is str and isinstance(v, Tensor) for k, v in content.items()):
         raise CheckpointError(f"{path}: not a flat dictionary of tensors")
     return content
+
+
+def is_tied(model: nn.Module) -> bool:
+    return isinstance(model, T5) and getattr(model.output, "weight", None) is getattr(model.embedding, "weight", model)
+
+
+def stored_weights(model: nn.Module) -> dict[str, Tensor]:
+    """The state dict, less an output layer that is the embedding."""
+    weights = model.state_dict()
+    if is_tied(model):
+        del weights["output.weight"]
+    return weights
+
+
+def assign_weights(model: nn.Module, weights: Mapping[str, Tensor], *, copy: bool = False) -> None:
+    """The reverse of `stored_weights`. The tensors become the model's own, unless they are to be copied."""
+    if is_tied(model):
+        shared = nn.Parameter(weights["embedding.weight"])
+        weights = {**weights, "embedding.weight": shared, "output.weight": shared}
+    model.load_state_dict(weights, assign=not copy)
 
 
 def check_tensors(found: Mapping[str, Tensor], expected: Mapping[str, Tensor], where: Path) -> None:
@@ -86,13 +125,25 @@ def make_config(kind: type[Config], values: Any, where: Path, spelled: Mapping[s
     for name, value in values.items():
         if name not in types:
             raise CheckpointError(f"{where}: unknown option {name!r}")
-        too_deep = name in ("depth", "interface_layers") and isinstance(value, int) and value > MAX_LAYERS
+        too_deep = name.endswith(("depth", "layers")) and isinstance(value, int) and value > MAX_LAYERS
         if too_deep or not _fits(value, types[name]):
             raise CheckpointError(f"{where}: {(spelled or {}).get(name, name)} = {value!r:.80} is not supported")
     try:
         return kind(**{name: tuple(value) if isinstance(value, list) else value for name, value in values.items()})
     except (TypeError, ValueError) as error:
         raise CheckpointError(f"{where}: {error}") from error
+
+
+def make_tokenizer(model: bytes, added: Any, where: Path, vocabulary_size: int = 2**24) -> Tokenizer:
+    if not isinstance(added, dict) or not all(text and _fits(token, int) for text, token in added.items()):
+        raise CheckpointError(f"{where}: the added tokens are not a table of texts and ids")
+    try:
+        tokenizer = Tokenizer(model, added)
+    except (RuntimeError, ValueError) as error:
+        raise CheckpointError(f"{where}: not a SentencePiece model: damaged, or a Git LFS pointer") from error
+    if len(tokenizer) > vocabulary_size:
+        raise CheckpointError(f"{where}: has {len(tokenizer)} tokens, but the model has only {vocabulary_size}")
+    return tokenizer
 
 
 def _fits(value: Any, kind: Any) -> bool:

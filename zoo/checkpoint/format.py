@@ -1,7 +1,7 @@
-"""Our checkpoint: a folder with config.json, model.safetensors and, for a CTC model, vocabulary.json.
+"""Our checkpoint: a folder with config.json, model.safetensors, and the files that say what the tokens spell.
 
-Files can only be replaced one at a time. So each carries a stamp, the digest of the two JSON files as they
-were saved, and a mixture of two different models does not load.
+Files can only be replaced one at a time. So each carries a stamp, the digest of the JSON files as they were
+saved, and a mixture of two different models does not load. The config has the digest of a tokenizer's file.
 """
 
 import hashlib
@@ -19,12 +19,27 @@ from torch import Tensor, nn
 
 from ..errors import CheckpointError, reason
 from ..models.heads import CTC
+from ..models.t5 import T5
+from ..tagging import Tagging
+from ..tokenizer import Tokenizer
 from ..vocabulary import Vocabulary
 from .description import build, describe, differences
-from .files import check_tensors, make_config, read_json, read_safetensors, some
+from .files import (
+    TAGGING,
+    assign_weights,
+    check_tensors,
+    make_config,
+    make_tokenizer,
+    read_bytes,
+    read_json,
+    read_safetensors,
+    some,
+    stored_weights,
+)
 
 FORMAT, VERSION = "speech-zoo", 1
-CONFIG, WEIGHTS, VOCABULARY = "config.json", "model.safetensors", "vocabulary.json"
+CONFIG, WEIGHTS, VOCABULARY, TOKENIZER = "config.json", "model.safetensors", "vocabulary.json", "tokenizer.model"
+TOKEN_FILES = (VOCABULARY, TOKENIZER, TAGGING)
 
 
 def is_ours(folder: Path) -> bool:
@@ -33,51 +48,67 @@ def is_ours(folder: Path) -> bool:
 
 def read(folder: Path, *, mapped: bool = False) -> nn.Module:
     """`mapped` leaves the weights as views of the file, which is quicker, but safe only if nobody rewrites it."""
-    config, vocabulary, tensors = _read_files(folder)
+    config, attributes, tensors = _read_files(folder)
     if custom := config.get("custom_modules"):
         raise CheckpointError(
             f"{folder}: holds modules that only your code can build ({some(list(custom))}); "
             "build that model and call zoo.load(folder, into=model)"
         )
-    model = build(config, vocabulary, folder / CONFIG)
-    check_tensors(tensors, model.state_dict(), folder / WEIGHTS)
-    model.load_state_dict(tensors if mapped else {name: x.clone() for name, x in tensors.items()}, assign=True)
+    model = build(config, attributes.get("vocabulary"), folder / CONFIG)
+    check_tensors(tensors, stored_weights(model), folder / WEIGHTS)
+    if not mapped:
+        for name in tensors:
+            tensors[name] = tensors[name].clone()
+    assign_weights(model, tensors)
+    vars(model).update(attributes)
     return model
 
 
 def read_into(model: nn.Module, folder: Path) -> None:
-    """Give a model the stored weights and vocabulary, if it is built as the saved one was."""
-    model, (config, vocabulary, tensors) = _unwrapped(model), _read_files(folder)
-    if different := differences(model, config, vocabulary, folder / CONFIG):
+    """Give a model the stored weights and tokens, if it is built as the saved one was."""
+    model, (config, attributes, tensors) = _unwrapped(model), _read_files(folder)
+    if different := differences(model, config, attributes.get("vocabulary"), folder / CONFIG):
         raise CheckpointError(f"{folder}: the saved model differs from yours in {some(list(different))}")
-    check_tensors(tensors, model.state_dict(), folder / WEIGHTS)
-    model.load_state_dict(tensors)
-    if isinstance(model, CTC) and vocabulary is not None:
-        model.vocabulary = vocabulary
+    check_tensors(tensors, stored_weights(model), folder / WEIGHTS)
+    assign_weights(model, tensors, copy=True)
+    vars(model).update(attributes)
 
 
-def _read_files(folder: Path) -> tuple[dict[str, Any], Vocabulary | None, dict[str, Tensor]]:
+def _read_files(folder: Path) -> tuple[dict[str, Any], dict[str, Any], dict[str, Tensor]]:
+    """The config, the model's attributes that are neither config nor weights, and the weights."""
     config = read_json(folder / CONFIG)
     if (version := config.get("format_version")) != VERSION:
         raise CheckpointError(f"{folder}: format version {version!r} is not {VERSION}; upgrade speech-zoo")
-    if not isinstance(config.get("custom_modules", {}), dict):
-        raise CheckpointError(f"{folder / CONFIG}: custom_modules is not a JSON object")
+    for name in ("custom_modules", "model", "tokenizer"):
+        if not isinstance(config.get(name, {}), dict):
+            raise CheckpointError(f"{folder / CONFIG}: {name} is not a JSON object")
     tensors, metadata = read_safetensors(folder / WEIGHTS)
     tokens = read_json(folder / VOCABULARY) if "head" in config else {}
+    tagging = read_json(folder / TAGGING) if "model" in config else {}
     # A file with no stamp was put there by hand.
-    if len({str(part.pop("stamp")) for part in (config, metadata, tokens) if "stamp" in part}) > 1:
+    if len({str(part.pop("stamp")) for part in (config, metadata, tokens, tagging) if "stamp" in part}) > 1:
         raise CheckpointError(f"{folder}: its files come from different models; a save is under way or was cut short")
-    return config, make_config(Vocabulary, tokens, folder / VOCABULARY) if "head" in config else None, tensors
+
+    attributes: dict[str, Any] = {}
+    if "head" in config:
+        attributes["vocabulary"] = make_config(Vocabulary, tokens, folder / VOCABULARY)
+    if "model" in config:
+        attributes["tagging"] = make_config(Tagging, tagging, folder / TAGGING)
+    if "tokenizer" in config:
+        attributes["tokenizer"] = _read_tokenizer(folder / TOKENIZER, config["tokenizer"])
+    return config, attributes, tensors
+
+
+def _read_tokenizer(path: Path, settings: dict[str, Any]) -> Tokenizer:
+    if _digest(model := read_bytes(path)) != settings.get("digest"):
+        raise CheckpointError(f"{path}: is damaged, or comes from another model than {CONFIG}")
+    return make_tokenizer(model, settings.get("added"), path)
 
 
 def write(model: nn.Module, folder: Path) -> None:
     """Write to a folder that holds no checkpoint, or over one of ours."""
     model = _unwrapped(model)
-    files = {CONFIG: {"format": FORMAT, "format_version": VERSION, **describe(model, folder)}}
-    if isinstance(model, CTC):
-        files[VOCABULARY] = asdict(model.vocabulary)
-    stamp = {"stamp": hashlib.sha256(json.dumps(files).encode()).hexdigest()[:16]}
-
+    files, stamp = _small_files(model, folder)
     names = [*files, WEIGHTS]  # the config first, so that a folder is ours from its first file on
     if not is_ours(folder) and (taken := [name for name in names if (folder / name).exists()]):
         raise CheckpointError(f"{folder}: already holds {taken[0]}, which is not ours; choose another folder")
@@ -85,9 +116,7 @@ def write(model: nn.Module, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as staging:
             for name, content in files.items():
-                Path(staging, name).write_text(
-                    json.dumps(content | stamp, indent=2, ensure_ascii=False) + "\n", "utf-8"
-                )
+                Path(staging, name).write_bytes(content)
             save_file(_storable(model), Path(staging, WEIGHTS), stamp)
             shutil.copymode(Path(staging, CONFIG), Path(staging, WEIGHTS))  # safetensors makes its file private
             for name in names:
@@ -97,6 +126,26 @@ def write(model: nn.Module, folder: Path) -> None:
                 os.replace(Path(staging, name), folder / name)
     except (OSError, SafetensorError) as error:
         raise CheckpointError(f"{folder}: cannot be written: {reason(error)}") from error
+
+
+def _small_files(model: nn.Module, folder: Path) -> tuple[dict[str, bytes], dict[str, str]]:
+    """All but the weights, and their stamp."""
+    tables = {CONFIG: {"format": FORMAT, "format_version": VERSION, **describe(model, folder)}}
+    binary = {}
+    if isinstance(model, CTC):
+        tables[VOCABULARY] = asdict(model.vocabulary)
+    if isinstance(model, T5):
+        tables[TAGGING] = asdict(model.tagging)
+        if model.tokenizer is not None:
+            binary[TOKENIZER] = model.tokenizer.model
+            tables[CONFIG]["tokenizer"] = {"digest": _digest(model.tokenizer.model), "added": model.tokenizer.added}
+    stamp = {"stamp": _digest(json.dumps(tables).encode())}
+    texts = {name: json.dumps(table | stamp, indent=2, ensure_ascii=False) + "\n" for name, table in tables.items()}
+    return {name: text.encode() for name, text in texts.items()} | binary, stamp
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:
@@ -110,7 +159,7 @@ def _unwrapped(model: nn.Module) -> nn.Module:
 def _storable(model: nn.Module) -> dict[str, Tensor]:
     """safetensors wants each tensor contiguous and in memory of its own, which tied weights are not."""
     tensors, seen = {}, set()
-    for name, tensor in model.state_dict().items():
+    for name, tensor in stored_weights(model).items():
         tensor = tensor.cpu().contiguous()
         tensors[name] = tensor.clone() if tensor.data_ptr() in seen else tensor
         seen.add(tensor.data_ptr())

@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 
 from ..errors import CheckpointError, reason
-from .format import VOCABULARY
-from .from_transformers import SETTINGS_FILES, WEIGHT_FILES, shard_names
+from .format import TOKEN_FILES
+from .from_transformers.reading import SETTINGS_FILES, WEIGHT_FILES, shard_names
 
 
 def is_hub_id(name: str) -> bool:
@@ -40,7 +40,7 @@ def download(name: str) -> Path:
             ) from error
 
     repo, _, revision = name.partition("@")
-    folder = fetch([*SETTINGS_FILES, VOCABULARY, *WEIGHT_FILES[:2]], revision or None)
+    folder = fetch([*SETTINGS_FILES, *TOKEN_FILES, *WEIGHT_FILES[:2]], revision or None)
     if not any((folder / file).exists() for file in WEIGHT_FILES[:2]):
         fetch(list(WEIGHT_FILES[2:]), folder.name)
     weights = next((folder / file for file in WEIGHT_FILES if (folder / file).exists()), None)

@@ -6,9 +6,17 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib import import_module
 
 from ..errors import OptionError, ZooError, reason
 from .arguments import parse
+
+_HOMES = {
+    "annotate": "text_commands",
+    "generate": "text_commands",
+    "understand": "text_commands",
+    "evaluate": "evaluate",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,8 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
             return list_models(args)
         with _no_collection():
-            from . import commands  # imports torch
-
+            commands = import_module(f".{_HOMES.get(args.command, 'commands')}", __name__)  # imports torch
         return int(getattr(commands, args.command)(args))
     except ZooError as error:
         print(f"zoo: {error}", file=sys.stderr)

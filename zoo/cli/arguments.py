@@ -6,6 +6,15 @@ from collections.abc import Sequence
 from .. import __version__
 from ..text.normalize import NORMALIZERS
 
+MODEL = "a catalog name, Hub id or folder"
+SPEECH_MODEL = f"{MODEL}; default: facebook/wav2vec2-base-960h"
+# The options of `zoo evaluate` that only some tasks have.
+TASK_OPTIONS = {
+    "asr": {"normalize"},
+    "nlu": {"split", "beam", "unconstrained"},
+    "slu": {"split", "beam", "unconstrained", "audio", "asr", "nlu"},
+}
+
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="zoo", description="Models for spoken language understanding.")
@@ -32,21 +41,45 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     features.add_argument("--format", choices=["text", "jsonl"], default="text", help="of the list of files written")
 
+    annotate = command("annotate", "find the intent and slots of a text")
+    _texts(annotate)
+    _model(annotate, "a T5 that was trained to tag")
+    _tagging(annotate)
+    _lines(annotate)
+
+    understand = command("understand", "find the intent and slots of speech")
+    _inputs(understand)
+    _cascade(understand)
+    _model(understand, argparse.SUPPRESS)
+    _tagging(understand)
+    _lines(understand)
+
+    generate = command("generate", "turn text into text with a T5")
+    _texts(generate)
+    _model(generate, f"{MODEL}; default: google/flan-t5-base")
+    _beam(generate)
+    generate.add_argument("--n-best", type=_positive, metavar="N", help="give this many of the beam; default: 1")
+    generate.add_argument("--length-penalty", type=float, metavar="X", help="higher favours long outputs; default: 1")
+    generate.add_argument("--temperature", type=float, metavar="X", help="divides the logits; default: 1")
+    generate.add_argument("--max-tokens", type=_positive, metavar="N", help="the longest output; default: 512")
+    _lines(generate)
+
     evaluate = command("evaluate", "score a model, or stored predictions, against a manifest")
-    evaluate.add_argument("task", choices=["asr"])
+    evaluate.add_argument("task", choices=list(TASK_OPTIONS))
     evaluate.add_argument("manifest", metavar="MANIFEST")
+    evaluate.add_argument("--predictions", metavar="FILE", help="score these, as `--format jsonl` writes them")
     evaluate.add_argument(
-        "--predictions", metavar="FILE", help="score these, as `transcribe --format jsonl` writes them"
+        "--normalize", choices=list(NORMALIZERS), help="for asr: 'case' keeps punctuation; default: whisper"
     )
-    evaluate.add_argument(
-        "--normalize", choices=list(NORMALIZERS), default="whisper", help="'case' keeps punctuation; default: whisper"
-    )
-    _model(evaluate)
-    _output(evaluate, "write the scores here")
-    evaluate.add_argument("--format", choices=["text", "jsonl"], help="default: as the extension of -o says, or text")
+    evaluate.add_argument("--split", help="for nlu and slu: which of MASSIVE's partitions; default: test")
+    evaluate.add_argument("--audio", metavar="DIR", help="for slu: where the recordings are; default: by the manifest")
+    _cascade(evaluate)
+    _model(evaluate, f"for asr and nlu: {MODEL}")
+    _tagging(evaluate)
+    _lines(evaluate)
 
     convert = command("convert", "write a foreign checkpoint in our format")
-    convert.add_argument("source", metavar="SOURCE", help="a catalog name, Hub id or folder")
+    convert.add_argument("source", metavar="SOURCE", help=MODEL)
     convert.add_argument("folder", metavar="DIR")
 
     listing = command("list", "show the catalog: each model's licence and how far it is verified")
@@ -58,6 +91,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if rest:
         args.inputs += rest
+    if args.command == "evaluate":
+        for option in sorted(set.union(*TASK_OPTIONS.values()) - TASK_OPTIONS[args.task]):
+            if getattr(args, option):
+                evaluate.error(f"--{option} does not apply to {args.task}")
     return args
 
 
@@ -67,12 +104,35 @@ def _inputs(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", help="a catalog name, Hub id or folder; default: facebook/wav2vec2-base-960h")
+def _texts(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("inputs", nargs="+", metavar="TEXT", help="a text in quotes, or - for lines of standard input")
+
+
+def _cascade(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--asr", metavar="MODEL", help=f"for speech to text: {SPEECH_MODEL}")
+    parser.add_argument("--nlu", metavar="MODEL", help="for text to intent and slots: a T5 that was trained to tag")
+
+
+def _beam(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--beam", type=_positive, metavar="N", help="how many hypotheses to keep; default: 1, greedy")
+
+
+def _tagging(parser: argparse.ArgumentParser) -> None:
+    _beam(parser)
+    parser.add_argument("--unconstrained", action="store_true", help="decode as the original does, valid or not")
+
+
+def _lines(parser: argparse.ArgumentParser) -> None:
+    _output(parser, "write here")
+    parser.add_argument("--format", choices=["text", "jsonl"], help="default: as the extension of -o says, or text")
+
+
+def _model(parser: argparse.ArgumentParser, help: str = SPEECH_MODEL) -> None:
+    parser.add_argument("--model", help=help)
     parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:1, ...; default: a CUDA GPU if there is one")
     parser.add_argument("--precision", choices=["float32", "float16", "bfloat16"], default="float32")
     parser.add_argument(
-        "--batch-size", type=_positive, metavar="N", help="the most clips in a batch; default: by length"
+        "--batch-size", type=_positive, metavar="N", help="the most inputs in a batch; default: by length"
     )
 
 

@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -27,6 +28,10 @@ def is_folder(path: str | None) -> bool:
 
 def json_line(row: dict[str, Any]) -> str:
     return json.dumps(row, ensure_ascii=False) + "\n"
+
+
+def one_line(text: str) -> str:
+    return re.sub(r"[\t\r\n]", " ", text)
 
 
 def check_free(path: str | Path | None, overwrite: bool, inputs: Iterable[str | None] = ()) -> None:

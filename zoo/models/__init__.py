@@ -1,5 +1,5 @@
 """The architectures, one to a file, and the heads that fit any speech encoder."""
 
-from . import heads, hubert
+from . import heads, hubert, t5
 
-__all__ = ["heads", "hubert"]
+__all__ = ["heads", "hubert", "t5"]

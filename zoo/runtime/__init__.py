@@ -5,17 +5,19 @@ layer's place, name and hooks, so there is still one forward pass, the model's o
 """
 
 from collections import Counter
+from collections.abc import Callable, Collection
 from typing import TypeVar
 
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from ..errors import OptionError, reason
 from . import float32, onednn
 from .tiles import TiledFeatureExtractor
-from .twin import Packed, Twin, kind_of
+from .twin import Packed, Twin, kind_of, untouched
 
-__all__ = ["PRECISIONS", "kind_of", "pack", "place", "unpack"]
+__all__ = ["PRECISIONS", "kind_of", "pack", "place", "some_outputs", "unpack"]
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -37,29 +39,40 @@ def place(model: Model, device: str | torch.device, precision: str) -> Model:
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def pack(model: Model) -> Model:
+def pack(model: Model, *, leave: Collection[nn.Module] = ()) -> Model:
     """Speed up a model's inference on the CPU, in place, and put it in evaluation mode.
 
     The model can still be used in every way. A layer whose weight is reached for runs slower until packed again.
+    The weights of the modules in `leave`, and shared ones, stay as they are.
     """
     uses = Counter(id(weight) for _, weight in model.eval().named_parameters(remove_duplicate=False))
     twins: list[type[Twin]] = [TiledFeatureExtractor, *(float32.TWINS if onednn.available() else [])]
     for module in model.modules():
         own = dict(module.named_parameters(recurse=False))
+        if not all(weight.is_cpu and weight.dtype == torch.float32 for weight in own.values()):
+            continue
+        # Most rows of an embedding are never read, so they need never leave the disk.
+        stays = module in leave or isinstance(module, nn.Embedding) or any(uses[id(w)] > 1 for w in own.values())
         # Exact types only: a subclass has a forward pass of its own.
         twin = next((twin for twin in twins if kind_of(module) is twin.original() and twin.suits(module)), None)
-        usual = own.keys() <= {"weight", "bias", "gain"} and all(
-            weight.is_cpu and weight.dtype == torch.float32 and uses[id(weight)] == 1 for weight in own.values()
-        )
-        if twin is not None and usual:
+        if twin is not None and own.keys() <= {"weight", "bias", "gain"}:
             module.__class__ = twin  # as torch's own parametrisations do; hooks and references stay valid
-            if isinstance(module, Packed):
+            if isinstance(module, Packed) and not stays:
                 module.freeze()
-        for weight in own.values():
-            if weight.is_cpu and weight.dtype == torch.float32 and onednn.available():
-                # Loaded weights are views of one mapped file, whose pages stay resident while any view lives.
+        if onednn.available() and not stays:
+            for weight in own.values():
+                # Loaded weights are views of a mapped file, whose pages stay resident while any view lives.
                 weight.data = weight.data.clone()
     return model
+
+
+def some_outputs(layer: nn.Module, chosen: Tensor) -> Callable[[Tensor], Tensor]:
+    """`layer(x)[..., chosen]`. Of a linear layer that nobody has hooked or replaced, only those rows are computed."""
+    if not untouched([layer], (nn.Linear,)) or layer._parameters["bias"] is not None:
+        return lambda x: layer(x)[..., chosen]
+    weight = layer.get_parameter("weight").detach()[chosen]
+    fast = onednn.available() and weight.is_cpu and weight.dtype == torch.float32
+    return lambda x: onednn.linear(x, weight) if fast and x.dtype == weight.dtype else F.linear(x, weight)
 
 
 def unpack(model: Model) -> Model:

@@ -119,14 +119,15 @@ class HeadByHead(Twin, DotProduct):
 
     def infer(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
         batch, heads, frames, dim = query.shape
-        if frames < self.MIN_FRAMES or mask.shape != (batch, 1, 1, key.shape[2]):
+        if frames < self.MIN_FRAMES or mask.shape != (batch, 1, 1, key.shape[2]) or mask.is_floating_point():
             return DotProduct.forward(self, query, key, value, mask)
         # A mask over the keys is the bias of a linear layer whose weight is the keys.
         bias = torch.where(mask, 0.0, torch.finfo(query.dtype).min)[:, 0, 0]  # [B, keys]
+        scale = self.scale or dim**-0.5
         context = query.new_empty(batch, frames, heads, value.shape[-1])
         for row in range(batch):
             for head in range(heads):
-                scores = onednn.linear(query[row, head] * dim**-0.5, key[row, head].contiguous(), bias[row])
+                scores = onednn.linear(query[row, head] * scale, key[row, head].contiguous(), bias[row])
                 weights = torch.softmax(scores, -1, out=scores)  # [T, keys]
                 context[row, :, head] = onednn.linear(weights, value[row, head].contiguous().T)
         return context.transpose(1, 2)

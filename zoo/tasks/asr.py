@@ -12,6 +12,7 @@ from ..decoding import ctc
 from ..errors import CheckpointError, ZooError
 from ..layers import centre
 from ..models.heads import CTC
+from ..models.hubert import Hubert
 from .task import SpeechTask
 
 # A model normalises its input, so it would hear letters in rounding noise. This is one step of 16-bit audio.
@@ -42,7 +43,8 @@ class ASR(SpeechTask[ctc.Transcript]):
             checkpoint.DEFAULT_MODEL if model is None else model, device=device, precision=precision
         )
         if not isinstance(loaded, CTC):
-            raise CheckpointError(f"{model}: is an encoder with no CTC head, so it gives features but no text")
+            kind = "an encoder with no CTC head, so it gives features but no text"
+            raise CheckpointError(f"{model}: is {kind if isinstance(loaded, Hubert) else 'not a speech model'}")
         return cls(runtime.pack(loaded))
 
     def _forward(self, waveform: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:

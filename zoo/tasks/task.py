@@ -1,4 +1,4 @@
-"""What every task on speech shares: calls on one input or many."""
+"""What the tasks share: calls on one input or many."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -11,14 +11,38 @@ from torch import Tensor, nn
 
 from ..audio import Audio
 from ..audio.windows import Windowing
-from ..errors import AudioError, OptionError
+from ..errors import AudioError, InputError, OptionError
 from ..models.heads import SpeechEncoder
 from .batching import Batcher
 
 Result = TypeVar("Result")
 
 
-class SpeechTask(Generic[Result]):
+class AudioCalls(Generic[Result]):
+    """Calls on one recording or many, for a subclass that has `each`."""
+
+    @overload
+    def __call__(
+        self, audio: Audio, *, sample_rate: int | None = ..., batch_size: int | None = ..., **options: Any
+    ) -> Result: ...
+
+    @overload
+    def __call__(
+        self, audio: Iterable[Audio], *, sample_rate: int | None = ..., batch_size: int | None = ..., **options: Any
+    ) -> list[Result]: ...
+
+    def __call__(self, audio: Any, **options: Any) -> Result | list[Result]:
+        """One result for one input, or a list in the same order for several. An array needs `sample_rate`.
+
+        If an input is bad the others still finish. Then its error is raised, with every outcome in `.results`.
+        """
+        return one_or_all(self.each([audio] if is_single(audio) else audio, **options), is_single(audio))
+
+    def each(self, inputs: Iterable[Audio]) -> Iterator[Result | InputError]:
+        raise NotImplementedError
+
+
+class SpeechTask(AudioCalls[Result]):
     """A subclass says what to compute for a batch, and how a recording's windows make its result."""
 
     windowing = Windowing()
@@ -35,33 +59,6 @@ class SpeechTask(Generic[Result]):
     def _result(self, windows: Iterator[tuple[int, Tensor]]) -> Result:
         raise NotImplementedError
 
-    @overload
-    def __call__(  # type: ignore[overload-overlap]  # a path or an array is iterable too
-        self, audio: Audio, *, sample_rate: int | None = ..., batch_size: int | None = ...
-    ) -> Result: ...
-
-    @overload
-    def __call__(
-        self, audio: Iterable[Audio], *, sample_rate: int | None = ..., batch_size: int | None = ...
-    ) -> list[Result]: ...
-
-    def __call__(
-        self, audio: Any, *, sample_rate: int | None = None, batch_size: int | None = None
-    ) -> Result | list[Result]:
-        """One result for one input, or a list in the same order for several. An array needs `sample_rate`.
-
-        If an input is bad the others still finish. Then its error is raised, with every outcome in `.results`.
-        """
-        single = _is_single(audio)
-        results = list(self.each([audio] if single else audio, sample_rate=sample_rate, batch_size=batch_size))
-        finished = []
-        for result in results:
-            if isinstance(result, AudioError):
-                result.results = list(results)
-                raise result
-            finished.append(result)
-        return finished[0] if single else finished
-
     def each(
         self,
         inputs: Iterable[Audio],
@@ -71,17 +68,14 @@ class SpeechTask(Generic[Result]):
         progress: Callable[[float], object] = lambda seconds: None,
     ) -> Iterator[Result | AudioError]:
         """A result or an error for each input, in order, in bounded memory however many there are."""
-        if _is_single(inputs):
-            raise OptionError("each() takes several inputs; put a single one in a list")
-        if batch_size is not None and batch_size < 1:
-            raise OptionError(f"batch_size must be at least 1, not {batch_size}")
+        check_call(inputs, batch_size)
         device = next(self.model.parameters()).device
         # A CPU is at full speed from a few seconds of audio on, and pays for all padding. A GPU wants much more.
         seconds, min_fill = (30, 0.97) if device.type == "cpu" else (120, 0.5)
         batcher = Batcher(self.sample_rate, self.hop, self.windowing, seconds, batch_size, min_fill, progress)
 
         def forward(waveform: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-            with torch.no_grad(), _evaluating(self.model):
+            with torch.no_grad(), evaluating(self.model):
                 return self._forward(waveform.to(device), lengths.to(device))
 
         for windows in batcher.run(forward, inputs, sample_rate):
@@ -91,8 +85,25 @@ class SpeechTask(Generic[Result]):
                 yield error
 
 
+def check_call(inputs: object, batch_size: int | None) -> None:
+    if is_single(inputs):
+        raise OptionError("each() takes several inputs; put a single one in a list")
+    if batch_size is not None and batch_size < 1:
+        raise OptionError(f"batch_size must be at least 1, not {batch_size}")
+
+
+def one_or_all(outcomes: Iterable[Result | InputError], single: bool) -> Result | list[Result]:
+    results, finished = list(outcomes), []
+    for result in results:
+        if isinstance(result, InputError):
+            result.results = list(results)
+            raise result
+        finished.append(result)
+    return finished[0] if single else finished
+
+
 @contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
+def evaluating(model: nn.Module) -> Iterator[None]:
     """A user's model may be in the middle of training, and goes back to it."""
     training = [module for module in model.modules() if module.training]
     for module in training:
@@ -104,7 +115,7 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
             module.training = True
 
 
-def _is_single(audio: Any) -> bool:
+def is_single(audio: Any) -> bool:
     if isinstance(audio, list | tuple) and audio and isinstance(audio[0], int | float):
         return True  # samples, to be refused once rather than one by one
     singles = (str, os.PathLike, bytes, bytearray, memoryview, dict, np.ndarray, torch.Tensor)

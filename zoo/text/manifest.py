@@ -1,11 +1,13 @@
-"""Lists of recordings: JSON lines as NeMo writes them, a JSON array, CSV, or TSV as Common Voice writes it."""
+"""Lists of recordings or texts: JSON lines, a JSON array, CSV, or TSV as Common Voice writes it; plain or gzip."""
 
 import csv
+import gzip
 import itertools
 import json
 import os
 import re
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
@@ -13,50 +15,78 @@ from typing import Any, TextIO
 from ..audio.segment import Segment
 from ..errors import ManifestError, reason
 
-SUFFIXES = (".jsonl", ".json", ".csv", ".tsv")
+SUFFIXES = tuple(suffix + packing for suffix in (".jsonl", ".json", ".csv", ".tsv") for packing in ("", ".gz"))
 # In order of preference.
 AUDIO_FIELDS = ("audio_filepath", "audio_path", "path", "audio", "file", "file_name", "filename", "wav", "source")
 TEXT_FIELDS = ("text", "sentence", "transcript", "transcription")
 
 
 @dataclass(frozen=True)
-class Row:
+class Record:
     where: str
     """The manifest and the line, for messages."""
+    folder: Path
+    fields: dict[str, Any]
+    """The whole row, with its names in lower case."""
+
+
+@dataclass(frozen=True)
+class Row:
+    where: str
     audio: str | Segment
     written: str
     """The path as the manifest has it."""
     text: str | None
     fields: dict[str, Any]
-    """The whole row, with its names in lower case."""
 
 
 def read(path: str | os.PathLike[str]) -> Iterator[Row | ManifestError]:
-    """Each row, or what is wrong with it. An error that ends the reading comes last."""
-    path, empty = Path(path), True
+    """Each row's recording, or what is wrong with it. An error that ends the reading comes last."""
     starts: dict[str | Segment, Any] = {}
+    for record in records(path, AUDIO_FIELDS, "recordings"):
+        try:
+            if isinstance(record, ManifestError):
+                raise record
+            row = recording(record)
+            # Corpora count `start` in seconds, milliseconds or samples, or from a file that was cut up since.
+            if "start" in row.fields and starts.setdefault(row.audio, row.fields["start"]) != row.fields["start"]:
+                raise ManifestError(
+                    f"{row.where}: lists a file again with another start; give offset and duration, in seconds"
+                )
+            yield row
+        except ManifestError as error:
+            yield error
+
+
+def records(
+    path: str | os.PathLike[str], columns: Sequence[str], listing: str = "rows"
+) -> Iterator[Record | ManifestError]:
+    """Each row's fields, or what is wrong with it. A table's header is the line that names one of the columns."""
+    path, empty = Path(path), True
+    name = path.name.lower()
     try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            records = _table(file) if path.suffix.lower() in (".csv", ".tsv") else _json(file)
-            for place, record in records:
+        with (gzip.open if name.endswith(".gz") else open)(path, "rt", encoding="utf-8-sig", newline="") as file:
+            is_table = name.removesuffix(".gz").endswith((".csv", ".tsv"))
+            for place, item in _table(file, columns) if is_table else _json(file):
                 empty = False
                 try:
-                    row = _row(f"{path}, {place}", record, path.parent)
-                    # Corpora count `start` in seconds, milliseconds or samples, or from a file that was cut up since.
-                    if (
-                        "start" in row.fields
-                        and starts.setdefault(row.audio, row.fields["start"]) != row.fields["start"]
-                    ):
-                        raise ValueError("lists a file again with another start; give offset and duration, in seconds")
-                    yield row
-                except (ValueError, TypeError, OverflowError, RecursionError) as error:
+                    yield Record(f"{path}, {place}", path.parent, _fields(item))
+                except (ValueError, RecursionError) as error:
                     yield ManifestError(f"{path}, {place}: {reason(error)}")
         if empty:
-            yield ManifestError(f"{path}: lists no recordings")
+            yield ManifestError(f"{path}: lists no {listing}")
     except UnicodeDecodeError:
         yield ManifestError(f"{path}: not UTF-8 text; save it as UTF-8")
-    except (OSError, ValueError, csv.Error, RecursionError) as error:
+    except (OSError, EOFError, ValueError, csv.Error, zlib.error, RecursionError) as error:
         yield ManifestError(f"{path}: {reason(error)}")
+
+
+def recording(record: Record, folder: str | None = None) -> Row:
+    """The audio that a row names, which is looked for in `folder` or else beside the manifest."""
+    try:
+        return _row(record.where, record.fields, record.folder if folder is None else Path(folder))
+    except (ValueError, TypeError, OverflowError) as error:
+        raise ManifestError(f"{record.where}: {reason(error)}") from error
 
 
 def _json(file: TextIO) -> Iterator[tuple[str, Any]]:
@@ -69,18 +99,18 @@ def _json(file: TextIO) -> Iterator[tuple[str, Any]]:
             yield f"line {number}", line
 
 
-def _header(file: TextIO) -> tuple[int, str, list[str]]:
-    """The first line that names an audio column: its number, its delimiter and its names."""
+def _header(file: TextIO, columns: Sequence[str]) -> tuple[int, str, list[str]]:
+    """The first line that names one of the columns: its number, its delimiter and its names."""
     for number, line in enumerate(itertools.islice(file, 20), start=1):
         for delimiter in "\t,;":
             names = [_field_name(name) for name in next(csv.reader([line], delimiter=delimiter), [])]
-            if set(names) & set(AUDIO_FIELDS):
+            if set(names) & set(columns):
                 return number, delimiter, names
-    raise ValueError(f"has no header that names one of the columns {', '.join(AUDIO_FIELDS)}")
+    raise ValueError(f"has no header that names one of the columns {', '.join(columns)}")
 
 
-def _table(file: TextIO) -> Iterator[tuple[str, Any]]:
-    above, delimiter, header = _header(file)
+def _table(file: TextIO, columns: Sequence[str]) -> Iterator[tuple[str, Any]]:
+    above, delimiter, header = _header(file, columns)
     # Common Voice leaves quotes bare, so in a TSV a quote never reaches past its own cell.
     tabs = delimiter == "\t"
     reader = csv.reader(file, delimiter=delimiter, quoting=csv.QUOTE_NONE if tabs else csv.QUOTE_MINIMAL, strict=True)
@@ -103,7 +133,7 @@ def _field_name(name: str) -> str:
     return name.strip().lower().replace(" ", "_")
 
 
-def _row(where: str, record: Any, folder: Path) -> Row:
+def _fields(record: Any) -> dict[str, Any]:
     if isinstance(record, ValueError):
         raise record
     if isinstance(record, str):
@@ -113,8 +143,10 @@ def _row(where: str, record: Any, folder: Path) -> Row:
             raise ValueError(f"not JSON: {error.msg}") from error
     if not isinstance(record, dict):
         raise ValueError("not a JSON object")
-    fields = {_field_name(name): value for name, value in record.items()}
+    return {_field_name(name): value for name, value in record.items()}
 
+
+def _row(where: str, fields: dict[str, Any], folder: Path) -> Row:
     field = next((field for field in AUDIO_FIELDS if field in fields), "")
     name = fields.get(field)
     if not name or not isinstance(name, str) or "\0" in name:

@@ -8,28 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import CheckpointError
-from ..models.heads import CTC, CTCConfig
-from ..models.hubert import Hubert, HubertConfig
-from ..vocabulary import Vocabulary
-from .files import check_tensors, make_config, read_json, read_tensors, some
-
-# In order of preference. An index lists the shards.
-WEIGHT_FILES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
-SETTINGS_FILES = (
-    "config.json",
-    "preprocessor_config.json",
-    "processor_config.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-)
+from ...errors import CheckpointError
+from ...models.heads import CTC, CTCConfig
+from ...models.hubert import Hubert, HubertConfig
+from ...vocabulary import Vocabulary
+from ..files import assign_weights, check_tensors, make_config, read_json, some
+from .reading import added_tokens, check_options, look_up, optional_json, read_weights, translate
 
 # Our field: their option. Where a config leaves one out, their default and ours agree.
 OPTIONS = {
@@ -69,27 +53,21 @@ SPECIAL_TOKENS = {
 }
 HEAD_OPTIONS = {"interface_layers": "num_interface_layers", "dropout": "final_dropout"}
 
-# Options that we implement for these values only. Any that no table names must be off: null, false, 0 or empty.
+# Options that we implement for these values only.
 ALLOWED = {
-    "model_type": ("hubert", "wav2vec2"),
     "hidden_act": ("gelu",),
     "feat_extract_activation": ("gelu",),
     "feature_size": (1,),
     "tokenizer_class": ("Wav2Vec2CTCTokenizer", "Wav2Vec2Tokenizer"),
     "replace_word_delimiter_char": (" ",),
 }
-READ_BELOW = re.compile("architectures|apply_spec_augment|add_interface|vocab_size|(pad|ctc)_token_id")
-WITHOUT_EFFECT = re.compile(
-    # Bookkeeping, and the text generation settings that older releases wrote into every config.
-    r"_.*|transformers_version|(torch_)?dtype|initializer_range|gradient_checkpointing|processor_class|return_dict"
-    r"|output_(attentions|hidden_states)|use_cache|attn_implementation|tie_word_embeddings|(bos|eos)_token_id"
-    r"|finetuning_task|max_length|num_beams|num_beam_groups|num_return_sequences|temperature|top_[kp]|typical_p"
-    r"|(length|repetition)_penalty|num_feat_extract_layers|sampling_rate"
-    r"|torchscript|name_or_path|model_name|task_specific_params|attention_probs_dropout_prob"
+OTHER_OPTIONS = re.compile(
+    r"apply_spec_augment|add_interface|vocab_size|(pad|ctc)_token_id"  # read below
+    r"|tie_word_embeddings|(bos|eos)_token_id|num_feat_extract_layers|sampling_rate|attention_probs_dropout_prob"
     # Losses, and heads or adapters whose tensors would be refused.
     r"|ctc_loss_reduction|ctc_zero_infinity|(proj_)?codevector_dim|num_codevector.*|num_negatives"
-    r"|contrastive_logits_temperature|diversity_loss_weight|feat_quantizer_dropout|classifier_proj_size|id2label"
-    r"|label2id|num_labels|problem_type|use_weighted_layer_sum|tdnn_.*|xvector_output_dim|output_hidden_size"
+    r"|contrastive_logits_temperature|diversity_loss_weight|feat_quantizer_dropout|classifier_proj_size"
+    r"|use_weighted_layer_sum|tdnn_.*|xvector_output_dim|output_hidden_size"
     r"|adapter_(kernel_size|stride)|num_adapter_layers"
     # Left over from fairseq. transformers does not read them either.
     r"|feat_extract_dropout|hidden_dropout_prob|freeze_feat_extract_train|mask_channel_.*|no_mask_.*_overlap"
@@ -122,19 +100,18 @@ NEWER_SPELLINGS = {"weight_g": "parametrizations.weight.original0", "weight_v": 
 PRETRAINING_TENSORS = ("quantizer.", "project_q.", "project_hid.")
 
 
-def convert(folder: Path) -> nn.Module:
+def convert(config: dict[str, Any], folder: Path) -> nn.Module:
     """The encoder, under a CTC head if the checkpoint has one."""
-    config = read_json(folder / "config.json")
-    _check_options(config, folder / "config.json")
+    check_options(config, {*OPTIONS.values(), *HEAD_OPTIONS.values()}, ALLOWED, OTHER_OPTIONS, folder / "config.json")
     encoder_config = _encoder_config(config, folder)
-    weights_file, tensors = _read_weights(folder)
+    weights_file, tensors = read_weights(folder)
     tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(PRETRAINING_TENSORS)}
 
     with torch.device("meta"):
         encoder = Hubert(encoder_config)
         model: nn.Module = encoder
         if "lm_head.weight" in tensors or "ForCTC" in str(config.get("architectures")):
-            options = _translate(config, HEAD_OPTIONS)
+            options = translate(config, HEAD_OPTIONS)
             if not config.get("add_interface"):
                 options["interface_layers"] = 0
             head = make_config(CTCConfig, options, folder / "config.json", HEAD_OPTIONS)
@@ -145,86 +122,30 @@ def convert(folder: Path) -> nn.Module:
     names = {ours: their_name(ours, prefix, tensors) for ours in skeleton}
     tensors.setdefault(f"{prefix}masked_spec_embed", torch.zeros(encoder_config.dim))  # only training reads it
     check_tensors(tensors, {names[ours]: tensor for ours, tensor in skeleton.items()}, weights_file)
-    model.load_state_dict({ours: tensors[theirs] for ours, theirs in names.items()}, assign=True)
+    assign_weights(model, {ours: tensors[theirs] for ours, theirs in names.items()})
     return model
 
 
 def their_name(ours: str, prefix: str, tensors: dict[str, Tensor]) -> str:
     """What one of our tensors is called in a checkpoint that puts `prefix` before its encoder's."""
-    index = re.search(r"\d+|$", ours)[0]  # type: ignore[index]
-    pattern = re.sub(r"\d+", "#", ours).removeprefix("encoder.")
     table = {name: prefix + theirs for name, theirs in ENCODER_NAMES.items()} | HEAD_NAMES
-    module, _, tensor = pattern.rpartition(".")
-    theirs = (table.get(pattern) or f"{table[module]}.{tensor}").replace("#", index)
+    theirs = look_up(ours.removeprefix("encoder."), table)
     for older, newer in NEWER_SPELLINGS.items():
         if theirs.replace(older, newer) in tensors:
             return theirs.replace(older, newer)
     return theirs
 
 
-def shard_names(index: Path) -> list[str]:
-    shards = read_json(index).get("weight_map")
-    if not isinstance(shards, dict) or not all(isinstance(n, str) and Path(n).name == n for n in shards.values()):
-        raise CheckpointError(f"{index}: weight_map must name files in the same folder")
-    return sorted(set(shards.values()))
-
-
-def _read_weights(folder: Path) -> tuple[Path, dict[str, Tensor]]:
-    path = next((folder / name for name in WEIGHT_FILES if (folder / name).exists()), None)
-    if path is None:
-        raise CheckpointError(f"{folder}: has no model.safetensors or pytorch_model.bin")
-    tensors: dict[str, Tensor] = {}
-    for name in shard_names(path) if path.suffix == ".json" else [path.name]:
-        shard = read_tensors(folder / name)
-        if repeated := sorted(shard.keys() & tensors.keys()):
-            raise CheckpointError(f"{folder / name}: repeats tensors of another shard: {some(repeated)}")
-        tensors |= shard
-    return path, tensors
-
-
-def _check_options(config: dict[str, Any], where: Path) -> None:
-    if not config.get("model_type"):
-        raise CheckpointError(f"{where}: has no model_type")
-    _check_allowed(config, where)
-    known = {*OPTIONS.values(), *HEAD_OPTIONS.values(), *ALLOWED}
-    refused = [
-        f"{name} = {value!r:.40}"
-        for name, value in config.items()
-        if value and name not in known and not READ_BELOW.fullmatch(name) and not WITHOUT_EFFECT.fullmatch(name)
-    ]
-    if refused:
-        raise CheckpointError(
-            f"{where}: options that are not implemented: {some(refused)}; remove any that has no effect"
-        )
-
-
-def _check_allowed(settings: dict[str, Any], where: Path) -> None:
-    for name, allowed in ALLOWED.items():
-        if settings.get(name) is not None and settings[name] not in allowed:
-            choices = " or ".join(map(repr, allowed))
-            raise CheckpointError(f"{where}: {name} = {settings[name]!r:.40} is not implemented, only {choices}")
-
-
-def _translate(settings: dict[str, Any], table: dict[str, str]) -> dict[str, Any]:
-    return {ours: settings[theirs] for ours, theirs in table.items() if theirs in settings}
-
-
-def _optional_json(path: Path) -> dict[str, Any]:
-    content = read_json(path) if path.exists() else {}
-    _check_allowed(content, path)
-    return content
-
-
 def _encoder_config(config: dict[str, Any], folder: Path) -> HubertConfig:
     # Since transformers 5, a processor keeps its feature extractor's settings in its own file.
-    preprocessor = _optional_json(folder / "processor_config.json").get("feature_extractor")
+    preprocessor = optional_json(folder / "processor_config.json", ALLOWED).get("feature_extractor")
     if not isinstance(preprocessor, dict):
-        preprocessor = _optional_json(folder / "preprocessor_config.json")
+        preprocessor = optional_json(folder / "preprocessor_config.json", ALLOWED)
     if not preprocessor:
         logging.getLogger(__name__).warning(
             "%s has no preprocessor_config.json: assuming normalised 16 kHz input, as transformers does", folder
         )
-    options = _translate(config, OPTIONS) | _translate(preprocessor, PREPROCESSOR_OPTIONS)
+    options = translate(config, OPTIONS) | translate(preprocessor, PREPROCESSOR_OPTIONS)
     if not config.get("apply_spec_augment", True):
         options |= {"time_mask_share": 0.0, "channel_mask_share": 0.0}
     return make_config(HubertConfig, options, folder / "config.json", OPTIONS | PREPROCESSOR_OPTIONS)
@@ -232,7 +153,8 @@ def _encoder_config(config: dict[str, Any], folder: Path) -> HubertConfig:
 
 def _vocabulary(config: dict[str, Any], folder: Path) -> Vocabulary:
     where = folder / "vocab.json"
-    settings = _optional_json(folder / "special_tokens_map.json") | _optional_json(folder / "tokenizer_config.json")
+    settings = optional_json(folder / "special_tokens_map.json", ALLOWED)
+    settings |= optional_json(folder / "tokenizer_config.json", ALLOWED)
     pad, bos, eos, unk, delimiter = (
         str(token.get("content") if isinstance(token, dict) else token)
         for token in (settings.get(option) or default for option, default in SPECIAL_TOKENS.items())
@@ -262,9 +184,7 @@ def _read_tokens(where: Path, settings: dict[str, Any]) -> dict[int, str]:
     try:
         vocab = read_json(where)
         vocab = vocab.get(settings.get("target_lang") or "", vocab)
-        # Newer releases list added tokens in the tokenizer's config, and then ignore their own file.
-        added = {token["content"]: int(index) for index, token in settings.get("added_tokens_decoder", {}).items()}
-        pairs = [*vocab.items(), *(added or _optional_json(where.with_name("added_tokens.json"))).items()]
+        pairs = [*vocab.items(), *added_tokens(settings, where.parent).items()]
         tokens = {index: token for token, index in pairs}
     except (AttributeError, KeyError, TypeError) as error:
         raise CheckpointError(f"{where}: not a flat table of tokens and ids") from error

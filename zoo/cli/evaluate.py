@@ -1,0 +1,113 @@
+"""`zoo evaluate`. Each task returns whether any input failed."""
+
+import os
+from argparse import Namespace
+from dataclasses import asdict
+from typing import Any
+
+from tqdm import tqdm
+
+from ..audio import Segment
+from ..errors import ManifestError, ZooError
+from ..tasks import evaluation
+from ..tasks.asr import ASR
+from ..tasks.inputs import Input
+from ..tasks.meaning_evaluation import References
+from ..tasks.nlu import NLU, Annotation
+from ..text import annotations
+from ..text.meaning_metrics import Meaning
+from ..text.metrics import error_rates
+from ..text.normalize import NORMALIZERS
+from .output import check_free, chosen_format, json_line, writer
+from .results import Results, load, reported
+from .text_commands import load_cascade, nlu_options
+
+
+def evaluate(args: Namespace) -> bool:
+    scores, summary = (_transcripts if args.task == "asr" else _meanings)(args)
+    with writer(args.output) as write:
+        write(json_line(scores) if chosen_format(args.format, args.output, ["jsonl"]) == "jsonl" else summary)
+    return bool(scores["failed"])
+
+
+def _transcripts(args: Namespace) -> tuple[dict[str, Any], str]:
+    rows = evaluation.references(args.manifest)
+    check_free(args.output, args.overwrite, [args.manifest, args.predictions, *(str(row.audio) for row in rows)])
+    if args.predictions is not None:
+        outcomes: list[str | ZooError] = [
+            reported(text) for text in evaluation.stored_predictions(rows, args.predictions)
+        ]
+    else:
+        results = Results(load(ASR, args.model, args), [Input(str(row.audio), row.audio) for row in rows], args)
+        outcomes = [result if isinstance(result, ZooError) else result.text for _, result in results]
+
+    # Leaving a failed recording out would flatter the score, so it counts as an empty transcript.
+    failed = sum(isinstance(outcome, ZooError) for outcome in outcomes)
+    pairs = [(row.text or "", text if isinstance(text, str) else "") for row, text in zip(rows, outcomes, strict=True)]
+    scores = error_rates(pairs, NORMALIZERS[args.normalize or "whisper"])
+    return {**asdict(scores), "failed": failed}, (
+        f"WER {scores.wer:.2%}  CER {scores.cer:.2%}\n"
+        f"{scores.utterances} utterances, {scores.words} words: {scores.substitutions} substituted, "
+        f"{scores.deletions} deleted, {scores.insertions} inserted\n"
+        + (f"{failed} failed, scored as empty\n" if failed else "")
+    )
+
+
+def _meanings(args: Namespace) -> tuple[dict[str, Any], str]:
+    references = References.read(args.manifest, args.split)
+    check_free(args.output, args.overwrite, [args.manifest, args.predictions])
+    outcomes: list[tuple[annotations.Example, Any]]
+    if args.predictions is not None:
+        outcomes = [(example, reported(outcome)) for example, outcome in references.paired(args.predictions)]
+    else:
+        outcomes = (_annotated if args.task == "nlu" else _understood)(references, args)
+    scores = references.scores(outcomes)
+    return scores, _summary(scores)
+
+
+def _annotated(references: References, args: Namespace) -> list[tuple[annotations.Example, Meaning | ZooError]]:
+    examples, texts = zip(*references.texts(), strict=True)
+    results = load(NLU, args.model, args).each(texts, batch_size=args.batch_size, **nlu_options(args))
+    shown = tqdm(results, total=len(texts), unit=" texts", disable=None, delay=1, leave=False)
+    return [
+        (e, reported(ZooError(f"{e.record.where}: {result}")) if isinstance(result, ZooError) else _meaning(result))
+        for e, result in zip(examples, shown, strict=True)
+    ]
+
+
+def _understood(references: References, args: Namespace) -> list[tuple[annotations.Example, Meaning | ZooError]]:
+    examples, rows = zip(*references.recordings(args.audio), strict=True)
+    files = [str(row.audio.path if isinstance(row.audio, Segment) else row.audio) for row in rows]
+    if not any(map(os.path.exists, files)):
+        raise ManifestError(f"{args.manifest}: none of its recordings, such as {files[0]}, is there; see --audio")
+    check_free(args.output, args.overwrite, files)
+    results = Results(load_cascade(args), [Input(str(row.audio), row.audio) for row in rows], args, **nlu_options(args))
+    return [
+        (example, result if isinstance(result, ZooError) else _meaning(result))
+        for example, (_, result) in zip(examples, results, strict=True)
+    ]
+
+
+def _meaning(result: Annotation) -> Meaning:
+    # A transcript's tags line up with its own words, not with the reference's.
+    slots = [(slot.type, slot.value) for slot in result.slots]
+    return annotations.meaning(result.intent, slots, None if result.words else result.tags)
+
+
+def _summary(scores: dict[str, Any]) -> str:
+    headline = {"intent_accuracy": "Intent accuracy", "slot_f1": "slot F1", "exact_match": "exact match"}
+    lines = ["  ".join(f"{label} {scores[name]:.2%}" for name, label in headline.items() if name in scores)]
+    lines[0] += f"  (slots matched by {scores['slots_matched_by']})" if "slot_f1" in scores else ""
+    lines.append(f"{'SLURP':<14}{'precision':>10}{'recall':>10}{'F1':>10}")
+    for name, row in scores.items():
+        if isinstance(row, dict):
+            label = "SLU-F1" if name == "slu_f1" else name.replace("_", " ")
+            lines.append(f"{label:<14}{row['precision']:>10.2%}{row['recall']:>10.2%}{row['f1']:>10.2%}")
+    lines.append(f"{scores['scored']} scored" + (f", from the {scores['split']} partition" if scores["split"] else ""))
+    notes = {
+        "failed": "failed, scored as wrong",
+        "not_predicted": "with no prediction, not scored",
+        "unlabelled": "with no reference intent, not scored",
+    }
+    lines += [f"{scores[name]} {note}" for name, note in notes.items() if scores[name]]
+    return "\n".join(lines) + "\n"

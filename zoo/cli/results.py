@@ -1,0 +1,57 @@
+"""Running a task over a command's inputs, with errors and progress on standard error."""
+
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from tqdm import tqdm
+
+from ..errors import ZooError, reason
+from ..tasks.inputs import Input
+from ..tasks.task import Result
+from .output import replacing
+from .progress import progress_bar
+
+
+def load(task: Any, model: str | None, args: Namespace, **options: Any) -> Any:
+    return task.load(model, device=args.device, precision=args.precision, **options)
+
+
+def reported(outcome: Result) -> Result:
+    if isinstance(outcome, ZooError):
+        tqdm.write(f"zoo: {outcome}", sys.stderr)
+    return outcome
+
+
+class Results:
+    """Each input's source and its result or error."""
+
+    def __init__(self, task: Any, inputs: Sequence[Input], args: Namespace, **options: Any) -> None:
+        self.task, self.inputs, self.failed = task, inputs, False
+        self.options = {"batch_size": args.batch_size, **options}
+
+    def __iter__(self) -> Iterator[tuple[str, Any]]:
+        recordings = [item.audio for item in self.inputs if not isinstance(item.audio, ZooError)]
+        with progress_bar(recordings) as advance:
+            results = self.task.each(recordings, progress=advance, **self.options)
+            for item in self.inputs:
+                result = item.audio if isinstance(item.audio, ZooError) else next(results)
+                self.failed |= isinstance(result, ZooError)
+                yield item.source, reported(result)
+
+    def saved(
+        self, paths: dict[str, Path], save: Callable[[Any, Path], object]
+    ) -> Iterator[tuple[str, Path | ZooError]]:
+        """Save each result in a file of its own, and give that file in its place."""
+        for source, result in self:
+            if not isinstance(result, ZooError):
+                try:
+                    with replacing(paths[source]) as partial:
+                        save(result, partial)
+                    result = paths[source]
+                except (OSError, SafetensorError) as error:
+                    self.failed, result = True, reported(ZooError(f"{paths[source]}: {reason(error)}"))
+            yield source, result

@@ -1,0 +1,109 @@
+"""The commands that run a T5. Each returns whether any input failed."""
+
+import io
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict
+from itertools import tee
+from typing import Any
+
+from tqdm import tqdm
+
+from ..errors import OptionError, ZooError
+from ..tasks.asr import ASR
+from ..tasks.cascade import Cascade
+from ..tasks.generator import Generation, Generator
+from ..tasks.inputs import expand, is_collection
+from ..tasks.nlu import NLU, Annotation
+from ..tasks.text_task import MAX_CHARACTERS
+from .output import check_free, chosen_format, json_line, one_line, writer
+from .results import Results, load, reported
+
+
+def annotate(args: Namespace) -> bool:
+    return _each_text(NLU, args, nlu_options(args), _annotation_fields, _annotation_line)
+
+
+def generate(args: Namespace) -> bool:
+    def line(best: Generation) -> str:
+        return "\t".join(one_line(generation.text) for generation in (best, *best.alternatives))
+
+    names = ("beam", "n_best", "length_penalty", "temperature", "max_tokens")
+    options = {name: value for name in names if (value := getattr(args, name)) is not None}
+    return _each_text(Generator, args, options, asdict, line)
+
+
+def understand(args: Namespace) -> bool:
+    several = len(args.inputs) > 1 or is_collection(args.inputs[0])
+    inputs = list(expand(args.inputs))
+    check_free(args.output, args.overwrite, [*args.inputs, *(item.source for item in inputs)])
+    results = Results(load_cascade(args), inputs, args, **nlu_options(args))
+    with writer(args.output) as write:
+        for source, result in results:
+            if chosen_format(args.format, args.output, ["jsonl"]) == "jsonl":
+                fields = {"error": str(result)} if isinstance(result, ZooError) else _annotation_fields(result)
+                write(json_line({"source": source, **fields}))
+            elif not isinstance(result, ZooError):
+                write((f"{one_line(source)}\t" if several else "") + f"{result.text}\t{_annotation_line(result)}\n")
+    return results.failed
+
+
+def load_cascade(args: Namespace) -> Cascade:
+    if args.model is not None:
+        raise OptionError("--model is for end-to-end models, and none is implemented; give --asr and --nlu")
+    nlu = load(NLU, args.nlu, args)  # first, as it has no default
+    return Cascade(load(ASR, args.asr, args), nlu)
+
+
+def nlu_options(args: Namespace) -> dict[str, Any]:
+    return {"beam": args.beam or 1, "unconstrained": args.unconstrained}
+
+
+def _each_text(
+    kind: Any, args: Namespace, options: dict[str, Any], fields: Callable[[Any], Any], line: Callable[[Any], str]
+) -> bool:
+    piped = "-" in args.inputs
+    if piped and sys.stdin is None:
+        raise ZooError("-: standard input is closed")
+    check_free(args.output, args.overwrite, ["-"] if piped else [])
+    as_json = chosen_format(args.format, args.output, ["jsonl"]) == "jsonl"
+    typed = piped and sys.stdin.isatty()  # someone is waiting for each answer
+    places, texts = tee(_texts(args.inputs))
+    task = load(kind, args.model, args)
+    results = task.each((text for _, text in texts), batch_size=1 if typed else args.batch_size, **options)
+
+    failed, shown = False, tqdm(results, unit=" texts", disable=typed or None, delay=1, leave=False)
+    with writer(args.output) as write:
+        for result, (place, text) in zip(shown, places, strict=True):
+            if isinstance(result, ZooError):
+                failed, error = True, reported(ZooError(f"{place}{result}"))
+                # An empty line keeps the output in step with the input.
+                write(json_line({"source": text, "text": text, "error": str(error)}) if as_json else "\n")
+            else:
+                write(json_line({"source": text, **fields(result)}) if as_json else f"{line(result)}\n")
+    return failed
+
+
+def _texts(arguments: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Each text, after where it is from if it is a line of standard input."""
+    for argument in arguments:
+        if argument != "-":
+            yield "", argument
+            continue
+        if isinstance(sys.stdin, io.TextIOWrapper) and sys.stdin.encoding != "utf-8-sig":
+            sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
+        for number, line in enumerate(iter(lambda: sys.stdin.readline(MAX_CHARACTERS + 1), ""), start=1):
+            rest = line
+            while len(rest) > MAX_CHARACTERS and not rest.endswith("\n"):  # to be refused, so it need not be held
+                rest = sys.stdin.readline(MAX_CHARACTERS + 1)
+            yield f"standard input, line {number}: ", line.removesuffix("\n")
+
+
+def _annotation_fields(annotation: Annotation) -> dict[str, Any]:
+    return {name: value for name, value in asdict(annotation).items() if value or name not in ("truncated", "words")}
+
+
+def _annotation_line(annotation: Annotation) -> str:
+    slots = " ".join(f"[{slot.type} : {slot.value}]" for slot in annotation.slots)
+    return f"{annotation.intent or ''}\t{slots}".removesuffix("\t")

@@ -1,0 +1,157 @@
+"""The one autoregressive search, for any decoder. Greedy search is a beam of one.
+
+Beams are ranked, finished and stopped by the rules of the transformers library, so its results carry over.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import OptionError
+from .constraint import Constraint
+from .hypotheses import Decode, Path, Scorer
+
+MAX_BEAM, MAX_TOKENS = 1024, 1_000_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    beam: int = 1
+    n_best: int = 1
+    length_penalty: float = 1.0  # a score is the log-probability over length ** length_penalty
+    temperature: float = 1.0  # divides the logits. Nothing is sampled, so it changes scores and beams only.
+    pass_size: int = 48  # a constraint's guesses fill a pass up to this many tokens, in all; 0 for no drafts
+
+    def __post_init__(self) -> None:
+        _check_count("beam", self.beam, MAX_BEAM)
+        _check_count("n_best, which the beam limits,", self.n_best, self.beam)
+        if not 1e-3 <= self.temperature <= 1e3:
+            raise OptionError(f"temperature must be from 0.001 to 1000, not {self.temperature}")
+        if not abs(self.length_penalty) <= 10:
+            raise OptionError(f"length_penalty must be from -10 to 10, not {self.length_penalty}")
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to search for in one row."""
+
+    prompt: tuple[int, ...]
+    max_tokens: int
+    """After the prompt. The end token counts."""
+    constraint: Constraint | None = None
+
+    def __post_init__(self) -> None:
+        _check_count("max_tokens", self.max_tokens, MAX_TOKENS)
+
+
+@dataclass(frozen=True)
+class Hypothesis:
+    ids: tuple[int, ...]
+    """After the prompt, with the end token if it was reached."""
+    score: float
+    truncated: bool
+    """It was stopped by `max_tokens`."""
+
+
+@torch.no_grad()
+def search(
+    decode: Decode,
+    memory: Tensor,
+    memory_mask: Tensor,
+    requests: Sequence[Request],
+    end: int,
+    options: Options,
+    among: np.ndarray | None = None,
+) -> list[list[Hypothesis]]:
+    """The best continuations of each row's prompt, best first; none if the decoder gives NaN.
+
+    `among` has the ids, in rising order, that the logits stand for, if `decode` leaves out those never allowed.
+    """
+    beams = [_Beam(request, end, options, among) for request in requests]
+    scorer = Scorer(decode, memory, memory_mask, options.temperature, options.pass_size)
+
+    active = beams
+    while active:
+        scorer.score([beam.paths for beam in active])
+        for beam in active:
+            while beam.paths and all(path.log_probs is not None for path in beam.paths):
+                beam.step()
+        if not all(beam.paths for beam in active):
+            rows = _close_up([bool(beam.paths) for beam in active])
+            scorer.keep(rows)
+            active = [active[row] for row in rows]
+    return [beam.finished[: options.n_best] for beam in beams]
+
+
+class _Beam:
+    """The search for one input."""
+
+    def __init__(self, request: Request, end: int, options: Options, among: np.ndarray | None) -> None:
+        self.end, self.options, self.among = end, options, among
+        self.start, self.max_tokens = len(request.prompt), request.max_tokens
+        self.paths = [Path(tuple(request.prompt), 0.0, request.constraint)]  # best first, and all of one length
+        self.finished: list[Hypothesis] = []  # best first
+
+    def step(self) -> None:
+        width, length = self.options.beam, len(self.paths[0].ids) + 1 - self.start
+        candidates = [(path.score + gain, path, token) for path in self.paths for gain, token in self._best(path)]
+        candidates.sort(key=lambda candidate: -candidate[0])
+
+        self.paths = []
+        for rank, (score, path, token) in enumerate(candidates):
+            if token == self.end or length == self.max_tokens:
+                if rank < width:
+                    ids = (*path.ids[self.start :], token)
+                    self.finished.append(Hypothesis(ids, self._penalised(score, length), token != self.end))
+            elif len(self.paths) < width:
+                self.paths.append(path.then(token, score))
+        self.finished = sorted(self.finished, key=lambda hypothesis: -hypothesis.score)[:width]
+        self.paths = self._promising(length)
+
+    def _best(self, path: Path) -> Iterator[tuple[float, int]]:
+        """The likeliest next tokens with their log-probabilities: enough to fill the beam if one is the end."""
+        assert path.log_probs is not None
+        log_probs, ids = path.log_probs[0], self.among
+        if path.constraint is not None:
+            ids = path.constraint.allowed()
+            log_probs = log_probs[ids if self.among is None else self.among.searchsorted(ids)]
+        count = self.options.beam + 1
+        if len(log_probs) <= count:
+            best = np.arange(len(log_probs))
+        else:
+            best = log_probs.argmax(keepdims=True) if count == 2 else np.sort(log_probs.argpartition(-count)[-count:])
+        tokens = best if ids is None else ids[best]
+        return (pair for pair in zip(log_probs[best].tolist(), tokens.tolist(), strict=True) if math.isfinite(pair[0]))
+
+    def _promising(self, length: int) -> list[Path]:
+        """The paths that are worth another step."""
+        paths, finished, options = self.paths, self.finished, self.options
+        if not paths or len(finished) < options.n_best:
+            return paths
+        to_beat = finished[options.n_best - 1].score
+        if options.length_penalty <= 0:  # scores can only fall
+            return [path for path in paths if self._penalised(path.score, length) > to_beat]
+        hopeless = self._penalised(paths[0].score, self.max_tokens) <= to_beat
+        # A longer path might yet gain from the penalty, but like transformers we stop when a full beam has finished.
+        behind = len(finished) == options.beam and self._penalised(paths[0].score, length) <= finished[-1].score
+        return [] if hopeless or behind else paths
+
+    def _penalised(self, score: float, length: int) -> float:
+        return float(score / length**self.options.length_penalty)
+
+
+def _check_count(name: str, value: int, most: int) -> None:
+    if not isinstance(value, Integral) or not 1 <= value <= most:
+        raise OptionError(f"{name} must be a whole number from 1 to {most:,}, not {value!r}")
+
+
+def _close_up(alive: list[bool]) -> list[int]:
+    """The rows that are alive, with the last ones moved into the gaps, so that the fewest move."""
+    count = sum(alive)
+    spare = (row for row in range(count, len(alive)) if alive[row])
+    return [row if alive[row] else next(spare) for row in range(count)]

@@ -1,0 +1,157 @@
+"""What every task on text shares: calls on one text or many, and the path from ids through the search."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, Generic, TypeVar, overload
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from .. import runtime
+from ..decoding.search import Hypothesis, Options, Request, search
+from ..errors import CheckpointError, TextError, ZooError
+from ..models.t5 import T5
+from ..tokenizer import Tokenizer
+from .task import check_call, evaluating, is_single, one_or_all
+
+Result = TypeVar("Result")
+
+MAX_CHARACTERS, MAX_TOKENS = 100_000, 4096  # of one input; attention's memory grows with the square
+POOL = 1024  # how far to read ahead for texts of like length
+BATCH_SIZE, BATCH_HYPOTHESES, BATCH_TOKENS = 64, 256, 4096
+
+
+@dataclass(frozen=True)
+class Job(Generic[Result]):
+    text: str
+    source: list[int]
+    request: Request
+    finish: Callable[[list[Hypothesis]], Result]
+
+
+class TextTask(Generic[Result]):
+    """A subclass turns each text into a job for the search."""
+
+    def __init__(self, model: nn.Module) -> None:
+        if not isinstance(model, T5):
+            raise ZooError(f"{type(self).__name__} needs a T5, not {type(model).__name__}")
+        if model.tokenizer is None:
+            raise ZooError(f"{type(self).__name__} needs the model's tokenizer, and model.tokenizer is None")
+        self.model = model
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        assert self.model.tokenizer is not None
+        return self.model.tokenizer
+
+    @overload
+    def __call__(self, text: str, **options: Any) -> Result: ...
+
+    @overload
+    def __call__(self, text: Iterable[Any], **options: Any) -> list[Result]: ...
+
+    def __call__(self, text: Any, **options: Any) -> Result | list[Result]:
+        """One result for one text, or a list in the same order for several. The options are those of `each`.
+
+        If a text is bad the others still finish. Then its error is raised, with every outcome in `.results`.
+        """
+        return one_or_all(self.each([text] if is_single(text) else text, **options), is_single(text))
+
+    def each(self, texts: Iterable[Any]) -> Iterator[Result | TextError]:
+        raise NotImplementedError
+
+    def _source(self, prompt: str, text: str) -> list[int]:
+        ids = [*self.tokenizer.encode(prompt), self.model.config.end_id]
+        if len(ids) > MAX_TOKENS:
+            raise TextError(f"{quoted(text)}: has {len(ids):,} tokens, and the limit is {MAX_TOKENS:,}")
+        return ids
+
+    def _run(
+        self,
+        texts: Iterable[Any],
+        plan: Callable[[Any], Job[Result] | Result],
+        options: Options,
+        batch_size: int | None,
+        among: np.ndarray | None = None,
+    ) -> Iterator[Result | TextError]:
+        """`plan` gives a text's job, or its result if that needs no model."""
+        check_call(texts, batch_size)
+        size = min(batch_size or BATCH_SIZE, max(BATCH_HYPOTHESES // options.beam, 1))
+
+        def planned(text: Any) -> Job[Result] | Result | TextError:
+            try:
+                return plan(text)
+            except TextError as error:
+                return error
+
+        def finish(pool: list[Any]) -> list[Any]:
+            for batch in _batches(pool, size):
+                jobs = [pool[index] for index in batch]
+                for index, job, found in zip(batch, jobs, self._search(jobs, options, among), strict=True):
+                    problem = "the model gives NaN; its weights are broken, or overflow in this precision"
+                    pool[index] = job.finish(found) if found else TextError(f"{quoted(job.text)}: {problem}")
+            return pool
+
+        # With batches of one there is nothing to sort, so each answer can come before the next text is read.
+        pools = chunks(map(planned, texts), 1 if size == 1 else POOL)
+        return (result for pool in pools for result in finish(pool))
+
+    @torch.no_grad()
+    def _search(
+        self, jobs: Sequence[Job[Result]], options: Options, among: np.ndarray | None
+    ) -> list[list[Hypothesis]]:
+        model, device = self.model, next(self.model.parameters()).device
+        output = model.output if among is None else runtime.some_outputs(model.output, torch.tensor(among).to(device))
+
+        def decode(*inputs: Any) -> Tensor:
+            return output(model.decode(*inputs))
+
+        source = pad_sequence([torch.tensor(job.source) for job in jobs], batch_first=True).to(device)
+        with evaluating(model):
+            memory, mask = model.encode(source, torch.tensor([len(job.source) for job in jobs]))
+            return search(decode, memory, mask, [job.request for job in jobs], model.config.end_id, options, among)
+
+
+def checked_t5(model: nn.Module, name: object) -> T5:
+    if not isinstance(model, T5):
+        raise CheckpointError(f"{name}: is a speech model, and text needs a T5")
+    if model.tokenizer is None:
+        raise CheckpointError(f"{name}: has no spiece.model or tokenizer.json; save the tokenizer beside the model")
+    return model
+
+
+def checked_text(text: object) -> str:
+    if not isinstance(text, str):
+        raise TextError(f"{text!r:.40}: is {type(text).__name__}, not text")
+    if len(text) > MAX_CHARACTERS:
+        raise TextError(f"{quoted(text)}: is longer than the limit of {MAX_CHARACTERS:,} characters")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise TextError(f"{quoted(text)}: is not UTF-8 text; save it as UTF-8") from None
+    return text
+
+
+def quoted(text: str) -> str:
+    """Enough of a text to know it by."""
+    return repr(text if len(text) <= 50 else f"{text[:47]}...")
+
+
+def chunks(items: Iterable[Result], size: int) -> Iterator[list[Result]]:
+    remaining = iter(items)
+    return iter(lambda: list(islice(remaining, size)), [])
+
+
+def _batches(pool: list[Any], size: int) -> list[list[int]]:
+    """The places of the pool's jobs, longest first."""
+    lengths = {index: len(job.source) for index, job in enumerate(pool) if isinstance(job, Job)}
+    batches: list[list[int]] = []
+    for index in sorted(lengths, key=lambda index: -lengths[index]):
+        if batches and len(batches[-1]) < min(size, BATCH_TOKENS // lengths[batches[-1][0]]):
+            batches[-1].append(index)
+        else:
+            batches.append([index])
+    return batches
