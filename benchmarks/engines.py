@@ -4,13 +4,12 @@ For each workload named on standard input, it turns the clips in FOLDER/<workloa
 with a line of JSON. Every contender goes from samples in memory to text, in float32, on all the CPU's cores.
 """
 
-import json
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
 import torch
+from contenders import serve
 
 MODEL = "facebook/wav2vec2-base-960h"
 
@@ -82,15 +81,6 @@ ENGINES = {
 }
 
 
-def serve(name, folder):
-    answers, sys.stdout = sys.stdout, sys.stderr  # libraries print
-    transcribe = ENGINES[name](folder)
-    for workload in sys.stdin:
-        clips = list(np.load(folder / f"{workload.strip()}.npz").values())
-        start = time.perf_counter()
-        texts = transcribe(clips)
-        print(json.dumps({"seconds": time.perf_counter() - start, "texts": texts}), file=answers, flush=True)
-
-
 if __name__ == "__main__":
-    serve(sys.argv[1], Path(sys.argv[2]))
+    name, folder = sys.argv[1], Path(sys.argv[2])
+    serve(lambda: ENGINES[name](folder), lambda workload: list(np.load(folder / f"{workload}.npz").values()))

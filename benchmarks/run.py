@@ -4,7 +4,6 @@ The peers go into an environment of their own, benchmarks/.peers, with the same 
 """
 
 import argparse
-import json
 import os
 import statistics
 import subprocess
@@ -17,6 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from contenders import HERE, PEERS, Contender, install_peers
 from engines import ENGINES, MODEL
 
 import zoo
@@ -24,38 +24,13 @@ from zoo.tasks.evaluation import references
 from zoo.text.metrics import error_rates
 from zoo.text.normalize import case_only
 
-HERE = Path(__file__).parent
 SAMPLE = HERE.parent / "samples" / "command.wav"
-PEERS = HERE / ".peers" / "bin" / "python"
 PART = 24  # clips of the whole set in one turn
 PIPELINE = f"""
 import sys, soundfile, transformers
 samples, _ = soundfile.read(sys.argv[1], dtype="float32")
 print(transformers.pipeline("automatic-speech-recognition", "{MODEL}", device="cpu")(samples)["text"], flush=True)
 """
-
-
-def install_peers():
-    subprocess.run([sys.executable, "-m", "venv", PEERS.parents[1]], check=True)
-    pip, same_torch = [PEERS, "-m", "pip"], f"torch=={torch.__version__.partition('+')[0]}"
-    subprocess.run([*pip, "install", "--quiet", same_torch, "-r", HERE / "peers.txt"], check=True)
-    frozen = subprocess.run([*pip, "freeze"], check=True, capture_output=True, text=True).stdout.split()
-    print(*(line for line in frozen if line.partition("==")[0] in ("torch", "transformers", "onnxruntime")), sep=", ")
-
-
-class Contender:
-    def __init__(self, name, folder):
-        self.log = folder / f"{name}.log"
-        command = [sys.executable if name.startswith("speech-zoo") else PEERS, HERE / "engines.py", name, folder]
-        with self.log.open("w") as log:
-            self.process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True
-            )
-        self.run("3 s")
-
-    def run(self, workload):
-        print(workload, file=self.process.stdin, flush=True)
-        return json.loads(self.process.stdout.readline() or sys.exit(self.log.read_text()))
 
 
 def throughput(folder, rows, rounds):
@@ -66,7 +41,10 @@ def throughput(folder, rows, rounds):
         np.savez(folder / f"{workload}.npz", *samples)
     workloads = ["3 s", "15 s", *(["whole set"] if rows else [])]
 
-    contenders = {name: Contender(name, folder) for name in ENGINES}
+    contenders = {}
+    for name in ENGINES:
+        contenders[name] = Contender("engines.py", name, folder)
+        contenders[name].run("3 s")
     times, texts = defaultdict(list), {}
     # Contenders take short turns, so that a machine whose speed drifts treats them alike.
     for workload, runs in rounds * (5 * [("3 s", 5)] + 3 * [("15 s", 2)] + [(part, 1) for part in parts]):

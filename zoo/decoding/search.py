@@ -117,9 +117,8 @@ class _Beam:
         """The likeliest next tokens with their log-probabilities: enough to fill the beam if one is the end."""
         assert path.log_probs is not None
         log_probs, ids = path.log_probs[0], self.among
-        if path.constraint is not None:
-            ids = path.constraint.allowed()
-            log_probs = log_probs[ids if self.among is None else self.among.searchsorted(ids)]
+        if path.constraint is not None and (allowed := path.constraint.allowed()) is not None:
+            log_probs, ids = log_probs[allowed if ids is None else ids.searchsorted(allowed)], allowed
         count = self.options.beam + 1
         if len(log_probs) <= count:
             best = np.arange(len(log_probs))

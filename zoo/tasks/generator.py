@@ -4,10 +4,12 @@ import logging
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
 from .. import checkpoint, runtime
+from ..decoding.constraint import Quoting
 from ..decoding.search import Hypothesis, Options, Request
 from ..errors import TextError
 from .text_task import Job, TextTask, checked_t5, checked_text, quoted
@@ -55,13 +57,16 @@ class Generator(TextTask[Generation]):
         max_tokens: int = 512,
     ) -> Iterator[Generation | TextError]:
         """A result or an error for each text, in order, in bounded memory however many there are."""
-        options = Options(beam=beam, n_best=n_best, length_penalty=length_penalty, temperature=temperature)
+        # Quotes are often short, so they get only the few places in a pass that cost next to nothing.
+        options = Options(beam=beam, n_best=n_best, length_penalty=length_penalty, temperature=temperature, pass_size=8)
         request = Request((self.model.config.start_id,), max_tokens)
 
         def plan(text: str) -> Job[Generation] | Generation:
             if not checked_text(text).strip():
                 return Generation()
-            return Job(text, self._source(text, text), request, lambda found: self._generation(text, found))
+            source = self._source(text, text)
+            quoting = replace(request, constraint=Quoting(tuple(source[:-1])))
+            return Job(text, source, quoting if beam == 1 else request, partial(self._generation, text))
 
         return self._run(texts, plan, options, batch_size)
 

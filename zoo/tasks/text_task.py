@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from .. import runtime
 from ..decoding.search import Hypothesis, Options, Request, search
 from ..errors import CheckpointError, TextError, ZooError
+from ..layers import length_mask
 from ..models.t5 import T5
 from ..tokenizer import Tokenizer
 from .task import check_call, evaluating, is_single, one_or_all
@@ -22,6 +23,7 @@ Result = TypeVar("Result")
 MAX_CHARACTERS, MAX_TOKENS = 100_000, 4096  # of one input; attention's memory grows with the square
 POOL = 1024  # how far to read ahead for texts of like length
 BATCH_SIZE, BATCH_HYPOTHESES, BATCH_TOKENS = 64, 256, 4096
+MAX_PADDING = 32  # tokens, which cost about as much as one more pass of the encoder
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,7 @@ class TextTask(Generic[Result]):
         pools = chunks(map(planned, texts), 1 if size == 1 else POOL)
         return (result for pool in pools for result in finish(pool))
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def _search(
         self, jobs: Sequence[Job[Result]], options: Options, among: np.ndarray | None
     ) -> list[list[Hypothesis]]:
@@ -109,10 +111,24 @@ class TextTask(Generic[Result]):
         def decode(*inputs: Any) -> Tensor:
             return output(model.decode(*inputs))
 
-        source = pad_sequence([torch.tensor(job.source) for job in jobs], batch_first=True).to(device)
         with evaluating(model):
-            memory, mask = model.encode(source, torch.tensor([len(job.source) for job in jobs]))
+            memory, mask = _encode(model, [torch.tensor(job.source, device=device) for job in jobs])
             return search(decode, memory, mask, [job.request for job in jobs], model.config.end_id, options, among)
+
+
+def _encode(model: T5, sources: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """The sources come longest first. A CPU pays for all padding, so there they go in groups of like length."""
+    groups: list[list[Tensor]] = [[]]
+    for source in sources:
+        sizes = [len(ids) for ids in (*groups[-1], source)]
+        if source.is_cpu and len(sizes) * sizes[0] - sum(sizes) > MAX_PADDING:
+            groups.append([])
+        groups[-1].append(source)
+    memories: list[Tensor] = []
+    for group in groups:
+        memories += model.encode(pad_sequence(group, batch_first=True), torch.tensor([len(ids) for ids in group]))[0]
+    lengths = torch.tensor([len(source) for source in sources], device=sources[0].device)
+    return pad_sequence(memories, batch_first=True), length_mask(lengths, len(sources[0]))
 
 
 def checked_t5(model: nn.Module, name: object) -> T5:
