@@ -141,6 +141,13 @@ def test_with_no_label_set_a_miscount_does_not_cost_the_intent(output, raw):
     assert (free.raw, free.tags, free.intent) == (output, tuple(raw.split()[:-1]), "alarm_set")
 
 
+def test_with_a_label_set_a_tag_too_many_does_not_cost_the_intent():
+    nlu = tagger(TAGGING)
+    text = TEXT_B.replace(" à ", " à-")  # the oracle still tags five words
+    assert len(nlu(text, unconstrained=True).raw.split()) == 6
+    assert nlu(text).intent == "alarm_set"
+
+
 def test_an_output_that_never_ends_is_flagged(caplog):
     nlu = saying("Other " * 600, zoo.Tagging())
     free, ours = nlu("a b", unconstrained=True), nlu("a b")

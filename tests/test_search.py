@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import zoo
+from zoo.decoding.constraint import Quoting
 from zoo.decoding.search import Options, Request, search
 from zoo.models.t5 import T5, T5Config
 
@@ -106,6 +107,16 @@ def test_batched_and_drafted_equals_alone_and_scores_are_true(seed, beam, constr
     for row, (request, found) in enumerate(zip(requests, together, strict=True)):
         assert ids_of([found]) == ids_of(decoder.search([request], [row], pass_size=0, **options))
         assert found[-1].score == pytest.approx(decoder.log_prob(found[-1].ids, row, request.prompt), abs=1e-3)
+
+
+@given(seed=seeds, sizes=st.lists(st.integers(0, 3), min_size=2, max_size=4))
+def test_only_rows_that_the_constraint_overrules_are_searched_again(seed, sizes):
+    decoder = Decoder(seed, vocabulary=9, rows=len(sizes) + 1)
+    free = ids_of(decoder.search([Request((0,), 6)] * (len(sizes) + 1)))
+    requests = [*(Request((0,), 6, Arbitrary(seed, size)) for size in sizes), Request((0,), 6, Quoting((2, 3, 3, 5)))]
+    greedy, wide, rescued = (ids_of(decoder.search(requests, **o)) for o in ({}, {"beam": 3}, {"rescue_beam": 3}))
+    assert greedy[-1] == free[-1]
+    assert rescued == [ours if ours == own else wider for ours, own, wider in zip(greedy, free, wide, strict=True)]
 
 
 def test_finished_rows_leave_the_batch():

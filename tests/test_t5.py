@@ -69,6 +69,25 @@ def test_attention_weights_include_the_position_bias_and_the_masks(t5):
     assert not weights["decoder.layers.0.cross_attention"][..., 12:].any()
 
 
+@pytest.mark.parametrize("change", ["weight", "repacked", "hook", "bias", "copy"])
+@torch.no_grad()
+def test_a_change_to_a_packed_projection_takes_effect_in_a_step(t5, change):
+    packed, source, start = zoo.runtime.pack(copy.deepcopy(t5)), SOURCE.expand(5, -1), TARGET[:, :1].expand(5, -1)
+    assert_close(packed(source, start), t5(source, start))
+    packed = copy.deepcopy(packed) if change == "copy" else packed
+    for model in (t5, packed):
+        attention = model.decoder.layers[0].attention
+        if change == "hook":
+            attention.value.register_forward_hook(lambda _, __, x: -x)
+        elif change == "bias":
+            attention.value.bias = torch.nn.Parameter(torch.ones(24))
+        else:
+            attention.value.weight.neg_()
+    if change in ("repacked", "bias"):
+        zoo.runtime.pack(packed)
+    assert_close(packed(source, start), t5(source, start))
+
+
 def test_mt5_base_has_the_published_size():
     with torch.device("meta"):
         assert sum(weight.numel() for weight in T5(MT5_BASE).parameters()) == 582_401_280

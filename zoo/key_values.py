@@ -17,18 +17,19 @@ class KeyValues:
         keys, values = self._buffers
         return keys[:, :, : self.size], values[:, :, : self.size]
 
-    def append(self, key: Tensor, value: Tensor) -> None:
-        """Add [B, H, N, d] of each."""
+    def append(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Add [B, H, N, d] of each, and give all that there are now."""
         start, self.size = self.size, self.size + key.shape[2]
         if not self._buffers:
             self._buffers = [key.contiguous(), value.contiguous()]
-            return
+            return self.read()
         for index, new in enumerate((key, value)):
             buffer = self._buffers[index]
             if buffer.shape[2] < self.size:  # doubling the room keeps the cost of a step constant
                 self._buffers[index] = new.new_empty(*new.shape[:2], max(2 * self.size, 32), new.shape[3])
                 self._buffers[index][:, :, :start] = buffer[:, :, :start]
             self._buffers[index][:, :, start : self.size] = new
+        return self.read()
 
     def keep_rows(self, rows: list[int]) -> None:
         """Keep these rows, in this order. Only those that change place are copied."""

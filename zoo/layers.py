@@ -99,7 +99,7 @@ class DotProduct(nn.Module):
 
     def weights(self, query: Tensor, key: Tensor, mask: Tensor) -> Tensor:
         """The softmax, which the fused kernel never holds whole: [B, H, queries, keys]."""
-        scores = query @ key.mT * (self.scale or query.shape[-1] ** -0.5)
+        scores = (key @ query.mT).mT * (self.scale or query.shape[-1] ** -0.5)
         scores = scores + mask if mask.is_floating_point() else scores.masked_fill(~mask, torch.finfo(scores.dtype).min)
         return scores.softmax(-1)
 
@@ -129,15 +129,20 @@ class Attention(nn.Module):
 
     def context(self, x: Tensor, mask: Tensor, memory: Tensor | None, cache: KeyValues | None) -> Tensor:
         """What the heads find, side by side: [B, T, H * d]."""
-        query, source = self._split(self.query(x)), x if memory is None else memory
-        if cache is None:
-            key, value = self._split(self.key(source)), self._split(self.value(source))
+        if memory is None:
+            query, key, value = self.project(x)  # each [B, H, T, d]
+            if cache is not None:
+                key, value = cache.append(key, value)
         else:
-            if memory is None or not cache.size:
-                cache.append(self._split(self.key(source)), self._split(self.value(source)))
+            query, cache = self._split(self.query(x)), cache or KeyValues()
+            if not cache.size:
+                cache.append(self._split(self.key(memory)), self._split(self.value(memory)))
             key, value = cache.read()
         found = self.attend(query, key, value, mask[:, None, None] if mask.ndim == 2 else mask)  # [B, H, T, d]
         return found.transpose(1, 2).flatten(2)
+
+    def project(self, x: Tensor) -> tuple[Tensor, ...]:
+        return tuple(self._split(linear(x)) for linear in (self.query, self.key, self.value))
 
     def _split(self, x: Tensor) -> Tensor:
         """[B, T, H * d] -> [B, H, T, d]."""

@@ -5,7 +5,7 @@ Beams are ranked, finished and stopped by the rules of the transformers library,
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 
 import numpy as np
@@ -25,6 +25,7 @@ class Options:
     n_best: int = 1
     length_penalty: float = 1.0  # a score is the log-probability over length ** length_penalty
     temperature: float = 1.0  # divides the logits. Nothing is sampled, so it changes scores and beams only.
+    rescue_beam: int = 0  # where a constraint overrules greedy search, start again with this beam; 0 to go on
     pass_size: int = 48  # a constraint's guesses fill a pass up to this many tokens, in all; 0 for no drafts
 
     def __post_init__(self) -> None:
@@ -85,7 +86,14 @@ def search(
             rows = _close_up([bool(beam.paths) for beam in active])
             scorer.keep(rows)
             active = [active[row] for row in rows]
-    return [beam.finished[: options.n_best] for beam in beams]
+    found = [beam.finished[: options.n_best] for beam in beams]
+
+    if rows := [row for row, beam in enumerate(beams) if beam.overruled]:
+        wider = replace(options, beam=options.rescue_beam, rescue_beam=0)
+        again = search(decode, memory[rows], memory_mask[rows], [requests[row] for row in rows], end, wider, among)
+        for row, hypotheses in zip(rows, again, strict=True):
+            found[row] = hypotheses
+    return found
 
 
 class _Beam:
@@ -96,11 +104,17 @@ class _Beam:
         self.start, self.max_tokens = len(request.prompt), request.max_tokens
         self.paths = [Path(tuple(request.prompt), 0.0, request.constraint)]  # best first, and all of one length
         self.finished: list[Hypothesis] = []  # best first
+        self.overruled = False
 
     def step(self) -> None:
         width, length = self.options.beam, len(self.paths[0].ids) + 1 - self.start
         candidates = [(path.score + gain, path, token) for path in self.paths for gain, token in self._best(path)]
         candidates.sort(key=lambda candidate: -candidate[0])
+
+        if width == 1 and self.options.rescue_beam and candidates:
+            score, path, _ = candidates[0]
+            if path.log_probs is not None and score < path.score + float(path.log_probs[0].max()):
+                self.overruled, candidates = True, []
 
         self.paths = []
         for rank, (score, path, token) in enumerate(candidates):

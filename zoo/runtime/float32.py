@@ -1,5 +1,6 @@
 """Twins of the shared layers for float32 on x86 CPUs. They differ from the originals by rounding alone."""
 
+import operator
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..layers import Conv1d, DotProduct, FeedForward, WeightNormConv1d
+from ..models.t5 import T5Attention
 from . import onednn
 from .twin import Packed, Twin, untouched
 
@@ -112,15 +114,50 @@ class FusedFeedForward(Twin, FeedForward):
         return self.down(self.dropout(onednn.linear_gelu(x, self.up.operand(), self.up.bias)))
 
 
-class HeadByHead(Twin, DotProduct):
-    """Attention as two oneDNN products for each head, which beats the fused kernel on all but short clips."""
+class JointProjections(Twin, T5Attention):
+    """Queries, keys and values from one product, in steps of one token, where each call's fixed cost counts.
 
-    MIN_FRAMES = 280
+    The joint weight is a copy. It is made at the first such step, and serves while none of the three is reached for.
+    """
+
+    joint: tuple[list[Tensor], Tensor] | None = None
+
+    forward = T5Attention.forward
+
+    def project(self, x: Tensor) -> tuple[Tensor, ...]:
+        layers, joint = (self.query, self.key, self.value), self.joint
+        parts: list[Any] = [vars(layer).get("packed") for layer in layers]
+        if x.shape[1] > 1 or not self.applies(x) or not untouched(layers, (nn.Linear,)):
+            return T5Attention.project(self, x)
+        if any(part is None or layer.bias is not None for part, layer in zip(parts, layers, strict=True)):
+            return T5Attention.project(self, x)
+        if joint is None or not all(map(operator.is_, joint[0], parts)):
+            self.joint = joint = parts, onednn.pack(torch.cat([part.to_dense() for part in parts]))
+        return onednn.linear(x, joint[1]).view(len(x), 3, self.heads, 1, -1).unbind(1)
+
+    def release(self) -> None:
+        vars(self).pop("joint", None)
+        super().release()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"joint": None}
+
+
+class UnfusedDotProduct(Twin, DotProduct):
+    """Attention as plain products where they beat the fused kernel: in a batch of steps, and on long clips."""
+
+    MIN_ROWS, MIN_FRAMES = 4, 280
 
     def infer(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+        batch, _, queries, _ = query.shape
+        if queries == 1 and batch >= self.MIN_ROWS:
+            return self.weights(query, key, mask) @ value
+        if queries >= self.MIN_FRAMES and mask.shape == (batch, 1, 1, key.shape[2]) and not mask.is_floating_point():
+            return self._head_by_head(query, key, value, mask)
+        return DotProduct.forward(self, query, key, value, mask)
+
+    def _head_by_head(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
         batch, heads, frames, dim = query.shape
-        if frames < self.MIN_FRAMES or mask.shape != (batch, 1, 1, key.shape[2]) or mask.is_floating_point():
-            return DotProduct.forward(self, query, key, value, mask)
         # A mask over the keys is the bias of a linear layer whose weight is the keys.
         bias = torch.where(mask, 0.0, torch.finfo(query.dtype).min)[:, 0, 0]  # [B, keys]
         scale = self.scale or dim**-0.5
@@ -134,4 +171,12 @@ class HeadByHead(Twin, DotProduct):
 
 
 # A layer takes the first that suits it.
-TWINS: list[type[Twin]] = [PackedLinear, WinogradConv1d, UnfoldedConv1d, FourierConv1d, FusedFeedForward, HeadByHead]
+TWINS: list[type[Twin]] = [
+    PackedLinear,
+    WinogradConv1d,
+    UnfoldedConv1d,
+    FourierConv1d,
+    FusedFeedForward,
+    JointProjections,
+    UnfusedDotProduct,
+]

@@ -27,11 +27,12 @@ class Twin(nn.Module):
     def infer(self, *inputs: Any) -> Any:
         raise NotImplementedError
 
-    def forward(self, x: Tensor, *others: Any) -> Any:
+    def applies(self, x: Tensor) -> bool:
         special = torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling()
-        if self.training or special or not x.is_cpu or x.dtype not in self.dtypes:
-            return self.original().forward(self, x, *others)
-        return self.infer(x, *others)
+        return not (self.training or special) and x.is_cpu and x.dtype in self.dtypes
+
+    def forward(self, x: Tensor, *others: Any) -> Any:
+        return self.infer(x, *others) if self.applies(x) else self.original().forward(self, x, *others)
 
 
 class Packed(Twin):

@@ -18,6 +18,8 @@ from ..tagging import OUTSIDE, Part, fitted, runs
 from .text_task import Job, TextTask, checked_t5, checked_text, quoted
 
 MAX_WORDS = 500
+# A model that miscounts shows it only at the end, where forcing the count would cost the intent.
+RESCUE_BEAM = 4
 
 
 @dataclass(frozen=True)
@@ -89,10 +91,11 @@ class NLU(TextTask[Annotation]):
         `unconstrained` decodes as the original does, so the labels and their number may be anything.
         """
         grammar = None if unconstrained else self._grammar()
-        # Valid outputs all have as many labels, so none should gain from being spelled in more pieces.
-        options = Options(beam=beam, length_penalty=0.0 if isinstance(grammar, LabelGrammar) else 1.0)
-        # Comparing hypotheses takes true probabilities, and those take every row of the output layer.
-        among = grammar.among if isinstance(grammar, LabelGrammar) and beam == 1 else None
+        options, among = Options(beam=beam), None
+        if isinstance(grammar, LabelGrammar):
+            # Valid outputs all have as many labels, so none should gain from being spelled in more pieces.
+            options = Options(beam=beam, length_penalty=0.0, rescue_beam=RESCUE_BEAM)
+            among = grammar.among if beam == 1 else None  # true probabilities take every row of the output layer
         return self._run(texts, partial(self._plan, grammar), options, batch_size, among)
 
     def _grammar(self) -> LabelGrammar | OpenGrammar:
