@@ -55,6 +55,15 @@ def test_each_line_of_standard_input_gets_one_of_output(zoo, monkeypatch):
     assert "line 3" in first and "not UTF-8" in first and "line 4" in second and "100,000 characters" in second
 
 
+def test_utf_16_is_refused_and_no_input_gives_no_output(zoo, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("joue\r\njazz\r\n".encode("utf-16"))))
+    assert not zoo("annotate", "-", MODEL, status=1).out.strip()
+    Path("old.txt").write_text("old")
+    monkeypatch.setattr("sys.stdin", io.StringIO())
+    zoo("annotate", "-", MODEL, "-o", "old.txt", "--overwrite")
+    assert not Path("old.txt").read_text()
+
+
 def test_understand(zoo):
     assert zoo("understand", "b.wav", *CASCADE).out == f"{TEXT_B}\t{LINE_B}"
     assert zoo("understand", "a.wav", "no.wav", *CASCADE, status=1).out == f"a.wav\t{TEXT_A}\t{LINE_A}"
@@ -117,6 +126,33 @@ class TestMassive:
         assert (
             out.endswith("1 failed, scored as wrong\n1 with no prediction, not scored\n") and "m.jsonl, line 2" in err
         )
+
+    @pytest.mark.parametrize(
+        ("changes", "intent", "slot_f1"),
+        [
+            ({"text": "mets l'alarme à neuf heures", "tags": "Other Other Other time time"}, 1, 0),
+            ({"text": "oh mets l'alarme à sept heures", "tags": "Other Other Other Other time time"}, 1, 1),
+            ({"slots": [], "tags": ["Other"] * 5}, 1, 0),
+            ({"pred_intent": "play_music"}, 0, 0),
+            ({"error": "boom"}, 0, 0),
+            ({"tags": "O O O B-time I-time", "source": "web"}, 1, 1),
+            ({"scenario": 3, "scenario_str": "alarm", "intent": 48, "intent_str": "alarm_set"}, 1, 1),
+        ],
+    )
+    def test_a_prediction_written_over_its_reference(self, score, changes, intent, slot_f1):
+        write_lines("p.jsonl", massive(1, "mets l'alarme à [time : sept heures]", "alarm_set") | changes)
+        scores = score("nlu", "m.jsonl", "--predictions=p.jsonl", status=int("error" in changes))
+        assert (scores["scored"], scores["intent_accuracy"], scores["slot_f1"]) == (1, intent, slot_f1)
+
+    def test_a_bracket_inside_a_word_does_not_split_it_for_the_model(self, score):
+        write_lines("m.jsonl", massive(1, "à [time : sept heures], merci", "a"))
+        write_lines("p.jsonl", {"text": "à sept heures, merci", "intent": "a", "slots": {"time": "sept heures"}})
+        assert score("nlu", "m.jsonl", "--predictions=p.jsonl")["exact_match"] == 1
+
+    def test_a_blank_cell_means_no_slots(self, score):
+        Path("m.csv").write_text("id,text,intent,annotation\n1,salut,a,\n")
+        Path("p.csv").write_text('id,intent,slots\n1,a,"{""n"": 5}"\n')
+        assert score("nlu", "m.csv", "--predictions=p.csv")["span"]["fp"] == 1
 
     def test_a_text_that_the_model_refuses_is_wrong(self, score):
         write_lines(

@@ -225,6 +225,18 @@ class TestRules:
         assert found.tags == ("Other", "place_name", "date")
         assert found.slots == (zoo.Slot("place_name", "Île-Rousse"), zoo.Slot("date", "-5"))
 
+    @pytest.mark.parametrize(
+        ("text", "read"),
+        [
+            ("'yesterday' by", "yesterday by"),
+            ('(-5) ".5" ...5 -.5', "-5 .5 5 -.5"),
+            ("5-6 a.m. \u200b 9%", "5 6 a.m 9%"),
+        ],
+    )
+    def test_quotes_go_and_signs_stay(self, text, read):
+        tagging = zoo.Tagging(**RULES, prefix="")
+        assert tagging.prompt(tagging.parts(text.split())) == read
+
     def test_a_source_does_not_betray_where_the_corpus_split_it(self):
         texts = [
             f"puis{hyphen}je l{mark}heure"

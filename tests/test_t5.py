@@ -123,6 +123,18 @@ class TestTying:
         edit_json(t5_source / "config.json", tie_word_embeddings=True)
         assert_close(zoo.load(t5_source)(SOURCE, TARGET), t5(SOURCE, TARGET))
 
+    def test_the_original_scales_its_output_even_into_a_head_of_its_own(self, t5_source):
+        def ungate(tensors):
+            for name in [name for name in tensors if ".wi_1." in name]:
+                tensors[name.replace("wi_1", "wi")] = tensors.pop(name)
+                del tensors[name.replace("wi_1", "wi_0")]
+
+        edit_weights(t5_source, ungate)
+        original = {"model_type": "t5", "feed_forward_proj": "relu", "is_gated_act": False, "dense_act_fn": "relu"}
+        edit_json(t5_source / "config.json", tie_word_embeddings=True, **original)
+        config = zoo.load(t5_source).config
+        assert config.scale_output and not config.tied
+
     def test_a_pickle_may_repeat_the_embedding(self, t5_source):
         tensors = load_file(t5_source / "model.safetensors")
         copies = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight", "lm_head.weight")
@@ -156,6 +168,18 @@ class TestCheckpoints:
         assert zoo.load(t5_source).tagging == zoo.Tagging()
         (t5_source / "tagging.json").write_text(json.dumps({"intents": ["alarm_set"], "lowercase": True}))
         assert zoo.load(t5_source).tagging == zoo.Tagging(intents=["alarm_set"], lowercase=True)
+
+    def test_an_added_token_may_be_a_whole_word_only(self, t5, t5_source, tmp_path):
+        edit_json(
+            t5_source / "tokenizer_config.json", added_tokens_decoder={"450": {"content": "mets", "single_word": True}}
+        )
+        zoo.convert(t5_source, tmp_path / "ours")
+        assert zoo.load(tmp_path / "ours").tokenizer.encode("mets remets") == [450, *t5.tokenizer.encode("remets")]
+
+    def test_a_token_that_has_no_embedding_is_named(self, t5):
+        t5.tokenizer = zoo.Tokenizer(t5.tokenizer.model, {"[N]": 455})
+        with pytest.raises(zoo.TextError, match=r"no embedding for '\[N\]'"):
+            zoo.Generator(t5)("a [N]")
 
     def test_another_models_tokenizer_is_refused(self, t5, tmp_path):
         zoo.save(t5, tmp_path)

@@ -8,6 +8,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 OUTSIDE = "Other"  # the tag of a word that is in no slot
+_SIGN = re.compile(r"(?<![\w.-])(-\.?|\.)\d")  # -5 and .5 are not 5
 
 
 class Part(NamedTuple):
@@ -37,8 +38,9 @@ class Tagging:
             if isinstance(labels := getattr(self, name), str):
                 raise ValueError(f"{name} must be a list of labels, not one string")
             object.__setattr__(self, name, tuple(labels))
-        if bad := [label for label in (*self.slots, *self.intents) if label.split() != [label]]:
-            raise ValueError(f"the label {bad[0]!r} is not one word")
+        _check_labels(*self.slots, *self.intents)
+        if not all(isinstance(value, str) for value in (self.prefix, self.split_after, self.split_at)):
+            raise ValueError("prefix, split_after and split_at must each be one string")
         if self.slots and not self.intents:
             raise ValueError("a label set needs its intents as well as its slots")
 
@@ -50,7 +52,8 @@ class Tagging:
                 word = word.replace("\u2019", "'")  # the apostrophe that phones and word processors type
             for start, end in self._cut(word):
                 text = word[start:end].lower() if self.lowercase else word[start:end]
-                parts.append(Part(text, number, offset + start, offset + end))
+                if any(unicodedata.category(letter) not in ("Cc", "Cf") for letter in text):  # not just invisible
+                    parts.append(Part(text, number, offset + start, offset + end))
             offset += len(word) + 1
         return parts
 
@@ -65,25 +68,39 @@ class Tagging:
         """
         if len(words) != len(tags):
             raise ValueError(f"{len(words)} words have {len(tags)} tags")
+        _check_labels(*tags, intent)
         parts = self.parts(words)
         return self.prompt(parts), " ".join([*(tags[part.word] for part in parts), intent])
 
     def _cut(self, word: str) -> Iterator[tuple[int, int]]:
+        """Where each part of a word starts and ends."""
+        start, last = self._stripped(word, 0, len(word))
+        if word[last : last + 1] in tuple(self.split_after) and start == 0 < last:  # l' in "l' heure", not 'a quote'
+            last += 1
+        for index in range(start, last):
+            if word[index] in self.split_after:
+                yield self._stripped(word, start, index)[0], index + 1
+                start = index + 1
+            elif word[index] in self.split_at and not _SIGN.match(word, index):
+                yield self._stripped(word, start, index)
+                start = index + 1
+        yield self._stripped(word, start, last)
+
+    def _stripped(self, word: str, start: int, end: int) -> tuple[int, int]:
         def strippable(letter: str) -> bool:
             return self.strip_punctuation and unicodedata.category(letter)[0] == "P" and letter not in "%&#@"
 
-        after, at = re.escape(self.split_after), re.escape(self.split_at)
-        for match in re.finditer(rf"[^ {after}{at}]*[ {after}]|[^ {after}{at}]+", word):
-            start, end = match.span()
-            while start < end and strippable(word[start]):
-                start += 1
-            while start < end and strippable(word[end - 1]):
-                if word[end - 1] in self.split_after and not strippable(word[end - 2]):
-                    break
-                end -= 1
-            if start < end:
-                signed = re.match(r"[-.]+(?=\d)", word)  # -5 and .5 are not 5
-                yield 0 if signed and start == signed.end() else start, end
+        while start < end and strippable(word[start]) and not _SIGN.match(word, start):
+            start += 1
+        while start < end and strippable(word[end - 1]):
+            end -= 1
+        return start, end
+
+
+def _check_labels(*labels: str) -> None:
+    for label in labels:
+        if not isinstance(label, str) or label.split() != [label]:
+            raise ValueError(f"the label {label!r} is not one word")
 
 
 def runs(tags: Iterable[str]) -> Iterator[tuple[str, int, int]]:

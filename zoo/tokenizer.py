@@ -9,12 +9,15 @@ _BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class Tokenizer:
-    """A SentencePiece model, as the bytes of its file, and added tokens, which are never split."""
+    """A SentencePiece model, as the bytes of its file, and added tokens, which are never split.
 
-    def __init__(self, model: bytes, added: Mapping[str, int] | None = None) -> None:
+    The added tokens in `whole_words` are not looked for inside other words. To change a tokenizer, make a new one.
+    """
+
+    def __init__(self, model: bytes, added: Mapping[str, int] | None = None, whole_words: Iterable[str] = ()) -> None:
         from sentencepiece import SentencePieceProcessor  # here, so that a model without a tokenizer needs only torch
 
-        self.model, self.added = model, dict(added or {})
+        self.model, self.added, self.whole_words = model, dict(added or {}), tuple(whole_words)
         self.processor = SentencePieceProcessor()
         self.processor.LoadFromSerializedProto(model)
 
@@ -53,8 +56,11 @@ class Tokenizer:
 
     @cached_property
     def _added_pattern(self) -> re.Pattern[str]:
-        longest_first = sorted(self.added, key=len, reverse=True)
-        return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        patterns = (
+            rf"(?<!\w){re.escape(text)}(?!\w)" if text in self.whole_words else re.escape(text)
+            for text in sorted(self.added, key=len, reverse=True)
+        )
+        return re.compile(f"({'|'.join(patterns) or '(?!)'})")
 
 
 def _spelling(piece: str) -> bytes:

@@ -134,12 +134,13 @@ def make_config(kind: type[Config], values: Any, where: Path, spelled: Mapping[s
         raise CheckpointError(f"{where}: {error}") from error
 
 
-def make_tokenizer(model: bytes, added: Any, where: Path, vocabulary_size: int = 2**24) -> Tokenizer:
+def make_tokenizer(model: bytes, settings: dict[str, Any], where: Path, vocabulary_size: int = 2**24) -> Tokenizer:
+    added = settings.get("added", {})
     if not isinstance(added, dict) or not all(text and _fits(token, int) for text, token in added.items()):
         raise CheckpointError(f"{where}: the added tokens are not a table of texts and ids")
     try:
-        tokenizer = Tokenizer(model, added)
-    except (RuntimeError, ValueError) as error:
+        tokenizer = Tokenizer(model, added, settings.get("whole_words", ()))
+    except (RuntimeError, TypeError, ValueError) as error:
         raise CheckpointError(f"{where}: not a SentencePiece model: damaged, or a Git LFS pointer") from error
     if len(tokenizer) > vocabulary_size:
         raise CheckpointError(f"{where}: has {len(tokenizer)} tokens, but the model has only {vocabulary_size}")

@@ -102,7 +102,7 @@ def _read_files(folder: Path) -> tuple[dict[str, Any], dict[str, Any], dict[str,
 def _read_tokenizer(path: Path, settings: dict[str, Any]) -> Tokenizer:
     if _digest(model := read_bytes(path)) != settings.get("digest"):
         raise CheckpointError(f"{path}: is damaged, or comes from another model than {CONFIG}")
-    return make_tokenizer(model, settings.get("added"), path)
+    return make_tokenizer(model, settings, path)
 
 
 def write(model: nn.Module, folder: Path) -> None:
@@ -138,7 +138,11 @@ def _small_files(model: nn.Module, folder: Path) -> tuple[dict[str, bytes], dict
         tables[TAGGING] = asdict(model.tagging)
         if model.tokenizer is not None:
             binary[TOKENIZER] = model.tokenizer.model
-            tables[CONFIG]["tokenizer"] = {"digest": _digest(model.tokenizer.model), "added": model.tokenizer.added}
+            tables[CONFIG]["tokenizer"] = {
+                "digest": _digest(model.tokenizer.model),
+                "added": model.tokenizer.added,
+                "whole_words": model.tokenizer.whole_words,
+            }
     stamp = {"stamp": _digest(json.dumps(tables).encode())}
     texts = {name: json.dumps(table | stamp, indent=2, ensure_ascii=False) + "\n" for name, table in tables.items()}
     return {name: text.encode() for name, text in texts.items()} | binary, stamp

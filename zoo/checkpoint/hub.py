@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from ..errors import CheckpointError, reason
+from .files import TAGGING
 from .format import TOKEN_FILES
 from .from_transformers.reading import SETTINGS_FILES, WEIGHT_FILES, shard_names
 
@@ -14,7 +15,7 @@ def is_hub_id(name: str) -> bool:
 
 def version(snapshot: Path) -> str:
     """The commit, and how many settings files are there, as another program may have fetched only some."""
-    return f"{snapshot.name}-{sum((snapshot / file).exists() for file in SETTINGS_FILES)}"
+    return f"{snapshot.name}-{sum((snapshot / file).exists() for file in (*SETTINGS_FILES, TAGGING))}"
 
 
 def downloaded_version(name: str) -> str | None:

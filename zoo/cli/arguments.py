@@ -95,6 +95,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         for option in sorted(set.union(*TASK_OPTIONS.values()) - TASK_OPTIONS[args.task]):
             if getattr(args, option):
                 evaluate.error(f"--{option} does not apply to {args.task}")
+        for option in ("model", "asr", "nlu", "beam", "unconstrained"):
+            if args.predictions and args.task != "asr" and getattr(args, option):
+                evaluate.error(f"--{option} does not apply to stored predictions")
     return args
 
 

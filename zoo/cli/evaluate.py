@@ -8,7 +8,7 @@ from typing import Any
 from tqdm import tqdm
 
 from ..audio import Segment
-from ..errors import ManifestError, ZooError
+from ..errors import ManifestError, OptionError, ZooError
 from ..tasks import evaluation
 from ..tasks.asr import ASR
 from ..tasks.inputs import Input
@@ -76,6 +76,8 @@ def _annotated(references: References, args: Namespace) -> list[tuple[annotation
 
 
 def _understood(references: References, args: Namespace) -> list[tuple[annotations.Example, Meaning | ZooError]]:
+    if args.audio is not None and not os.path.isdir(args.audio):
+        raise OptionError(f"{args.audio}: is not a folder")
     examples, rows = zip(*references.recordings(args.audio), strict=True)
     files = [str(row.audio.path if isinstance(row.audio, Segment) else row.audio) for row in rows]
     if not any(map(os.path.exists, files)):
@@ -91,7 +93,7 @@ def _understood(references: References, args: Namespace) -> list[tuple[annotatio
 def _meaning(result: Annotation) -> Meaning:
     # A transcript's tags line up with its own words, not with the reference's.
     slots = [(slot.type, slot.value) for slot in result.slots]
-    return annotations.meaning(result.intent, slots, None if result.words else result.tags)
+    return annotations.meaning(result.intent, slots, None if result.words else result.tags, result.text)
 
 
 def _summary(scores: dict[str, Any]) -> str:

@@ -75,6 +75,7 @@ def _each_text(
 
     failed, shown = False, tqdm(results, unit=" texts", disable=typed or None, delay=1, leave=False)
     with writer(args.output) as write:
+        write("")  # with no input, an old output must still go
         for result, (place, text) in zip(shown, places, strict=True):
             if isinstance(result, ZooError):
                 failed, error = True, reported(ZooError(f"{place}{result}"))

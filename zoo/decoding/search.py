@@ -30,10 +30,12 @@ class Options:
 
     def __post_init__(self) -> None:
         _check_count("beam", self.beam, MAX_BEAM)
-        _check_count("n_best, which the beam limits,", self.n_best, self.beam)
-        if not 1e-3 <= self.temperature <= 1e3:
+        _check_count("n_best", self.n_best, MAX_BEAM)
+        if self.n_best > self.beam:
+            raise OptionError(f"n_best {self.n_best} needs a beam at least as wide, not {self.beam}")
+        if not isinstance(self.temperature, int | float) or not 1e-3 <= self.temperature <= 1e3:
             raise OptionError(f"temperature must be from 0.001 to 1000, not {self.temperature}")
-        if not abs(self.length_penalty) <= 10:
+        if not isinstance(self.length_penalty, int | float) or not abs(self.length_penalty) <= 10:
             raise OptionError(f"length_penalty must be from -10 to 10, not {self.length_penalty}")
 
 

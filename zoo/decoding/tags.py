@@ -134,11 +134,16 @@ class OpenGrammar:
         def pieces(test: Callable[[bytes], object]) -> np.ndarray:
             return np.array([ok and bool(test(piece)) for ok, piece in zip(clean, self.spellings, strict=True)])
 
-        self.inside, self.space = pieces(lambda piece: piece[:1] != b" "), pieces(lambda piece: piece == b" ")
-        self.starts = np.array(clean) & ~self.inside
+        self.inside, spaced = pieces(lambda piece: piece[:1] != b" "), pieces(lambda piece: piece[:1] == b" ")
+        self.starts = {
+            "first": spaced | self.inside,
+            "after space": pieces(bytes.strip),
+            "next": spaced,
+            "none": np.zeros_like(spaced),
+        }
         self.towards_outside = pieces(lambda piece: piece.strip() and _OUTSIDE.startswith(piece.strip()))
-        self.end = np.arange(len(clean)) == end
-        self._allowed: dict[tuple[bool, ...], np.ndarray] = {}
+        self.end = end
+        self._selected: dict[object, np.ndarray] = {}
 
         self.usual, text = {}, b""
         for token in tokenizer.encode(OUTSIDE):
@@ -153,17 +158,22 @@ class OpenGrammar:
 
     def allowed(self, left: int, text: bytes) -> np.ndarray:
         label = text.strip()
-        # The intent is not OUTSIDE, unless it comes just when due. So the last label that may start is not.
-        may_end = (label != _OUTSIDE or left == 0) if label else left == -1
-        last = left - bool(label) == -self.SPARE
-        may_grow, may_start = len(label) < MAX_LABEL_BYTES, left - bool(label) >= -self.SPARE
-        key = (may_end, may_grow, may_start, last, bool(label), bool(text))
-        if key not in self._allowed:
-            starts = self.starts & ~self.space if text and not label else self.starts
-            fresh = starts if label else starts | self.inside
-            mask = fresh & ~(self.towards_outside & last) & may_start | self.inside & (may_grow and bool(label))
-            self._allowed[key] = np.flatnonzero(mask & ~self.end | self.end & may_end)
-        return self._allowed[key]
+        if not label:  # at the start, or after a lone space
+            return self._select("after space" if text else "first", last=left == -self.SPARE, end=left == -1)
+        # The intent is not OUTSIDE, unless it comes just when due.
+        kind = "next" if left > -self.SPARE else "none"
+        may_end, may_grow = label != _OUTSIDE or left == 0, len(label) < MAX_LABEL_BYTES
+        return self._select(kind, last=left == 1 - self.SPARE, end=may_end, grow=may_grow)
+
+    def _select(self, starts: str, *, last: bool, end: bool, grow: bool = False) -> np.ndarray:
+        """The pieces that start a label, of which the last may not begin as OUTSIDE does; and others as asked."""
+        if (key := (starts, last, end, grow)) not in self._selected:
+            mask = self.starts[starts] & ~self.towards_outside if last else self.starts[starts].copy()
+            if grow:
+                mask |= self.inside
+            mask[self.end] = end
+            self._selected[key] = np.flatnonzero(mask)
+        return self._selected[key]
 
     def guess(self, left: int, text: bytes) -> int | None:
         if text.strip() == _OUTSIDE:

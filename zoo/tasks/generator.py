@@ -62,9 +62,9 @@ class Generator(TextTask[Generation]):
         request = Request((self.model.config.start_id,), max_tokens)
 
         def plan(text: str) -> Job[Generation] | Generation:
-            if not checked_text(text).strip():
+            source = self._source(checked_text(text), text)
+            if len(source) == 1:  # the end token alone
                 return Generation()
-            source = self._source(text, text)
             quoting = replace(request, constraint=Quoting(tuple(source[:-1])))
             return Job(text, source, quoting if beam == 1 else request, partial(self._generation, text))
 

@@ -9,8 +9,9 @@ from typing import Any
 from ..errors import ManifestError, OptionError
 from ..text import annotations, manifest
 from ..text.annotations import Example
-from ..text.meaning_metrics import Meaning, massive_scores, slurp_scores
+from ..text.meaning_metrics import Meaning, massive_scores, slurp_scores, tags_line_up
 from .evaluation import by_recording
+from .inputs import MEDIA_NAME
 
 FAILED = Meaning()
 
@@ -50,14 +51,15 @@ class References:
 
     def recordings(self, folder: str | None = None) -> list[tuple[Example, manifest.Row]]:
         """A row of SLURP lists several recordings, and each is scored."""
-        found = [(e, manifest.recording(record, folder)) for e in self.examples for record in _audio_records(e)]
+        starts: manifest.Starts = {}
+        found = [(e, manifest.recording(record, folder, starts)) for e in self.examples for record in _audio_records(e)]
         if not found:
             raise ManifestError(f"{self.path}: lists no recordings")
         return found
 
     def paired(self, path: str) -> list[tuple[Example, Meaning | ManifestError | None]]:
         """Each reference with its prediction from a file, why that failed, or None if it has none."""
-        predictions = list(annotations.read(path))
+        predictions = list(annotations.read(path, predicted=True))
         if all("error" not in p.record.fields and p.meaning == FAILED for p in predictions):
             raise ManifestError(f"{path}: no row has an intent, or a scenario and an action")
         pairs = [(example, _outcome(example, found, path)) for example, found in self._candidates(predictions, path)]
@@ -67,33 +69,32 @@ class References:
 
     def _candidates(self, predictions: list[Example], path: str) -> Iterable[tuple[Example, set[Meaning]]]:
         """Rows match by the first of recording, id and text that both files have throughout."""
-        if all(map(_has_audio, predictions)) and all(map(_has_audio, self.examples)):
-            examples, rows = zip(*self.recordings(), strict=True)
-            heard = [(manifest.recording(p.record), replace(p.meaning, tags=None)) for p in predictions]
-            if "recordings" not in examples[0].record.fields:
-                return zip(examples, by_recording(rows, heard), strict=True)
-            by_name = _grouped((os.path.basename(row.written), meaning) for row, meaning in heard)
-            return [(example, by_name[row.written]) for example, row in zip(examples, rows, strict=True)]
-
+        if all(map(_has_audio, (*predictions, *self.examples))):
+            return self._by_recording(predictions)
         keys: list[Callable[[Example], object]] = [_locale_and_id, _id]
         if not any(map(_has_audio, predictions)):  # by text, only the rows that were heard right would be scored
-            keys.append(lambda example: " ".join((example.text or "").split()) or None)
-        for key in keys:
-            worded = [p for p in predictions if (p.text or "").strip() or p.meaning.intent or _id(p)]  # not blank lines
-            if all(key(example) is not None for example in (*self.examples, *worded)):
-                if any(len(texts) > 1 for texts in _grouped((key(e), e.text) for e in self.examples).values()):
-                    raise ManifestError(f"{self.path}: different rows share an id; give the predictions a locale")
-                by_key = _grouped((key(p), p.meaning) for p in worded)
-                return [(example, by_key[key(example)]) for example in self.examples]
-        raise ManifestError(f"{path}: its rows share no recording, id or text field with those of {self.path}")
+            keys.append(_words)
+        predictions = [p for p in predictions if _words(p) or p.meaning.intent or _id(p)]  # not those of blank lines
+        key = next((key for key in keys if all(map(key, (*predictions, *self.examples)))), None)
+        if key is None:
+            raise ManifestError(f"{path}: its rows share no recording, id or text field with those of {self.path}")
+        if any(len(texts) > 1 for texts in _grouped((key(e), _words(e)) for e in self.examples).values()):
+            raise ManifestError(f"{self.path}: different rows share an id; give the predictions a locale")
+        by_key = _grouped((key(p), p.meaning) for p in predictions)
+        return [(example, by_key[key(example)]) for example in self.examples]
+
+    def _by_recording(self, predictions: list[Example]) -> Iterable[tuple[Example, set[Meaning]]]:
+        examples, rows = zip(*self.recordings(), strict=True)
+        heard = [(manifest.recording(p.record), replace(p.meaning, tags=None, tagged=None)) for p in predictions]
+        if "recordings" not in examples[0].record.fields:
+            return zip(examples, by_recording(rows, heard), strict=True)
+        by_name = _grouped((os.path.basename(row.written), meaning) for row, meaning in heard)  # as SLURP's scorer does
+        return [(example, by_name[row.written]) for example, row in zip(examples, rows, strict=True)]
 
     def scores(self, outcomes: Sequence[tuple[Example, Meaning | Exception | None]]) -> dict[str, Any]:
         """A failure counts as wrong. A row with no prediction is left out, as SLURP's scorer leaves it out."""
         pairs = [(e.meaning, p if isinstance(p, Meaning) else FAILED) for e, p in outcomes if p is not None]
-        tagged = [
-            gold.tags is not None and (p is FAILED or p.tags is not None) for gold, p in pairs if gold.slots is not None
-        ]
-        by_position = bool(tagged) and all(tagged)
+        by_position = tags_line_up(pairs)
         return {
             **massive_scores(pairs, by_position=by_position),
             "slots_matched_by": "position" if by_position else "value",
@@ -122,15 +123,21 @@ def _audio_records(example: Example) -> list[manifest.Record]:
 
 
 def _has_audio(example: Example) -> bool:
-    """The `source` of an annotated text is that text."""
-    names = (example.record.fields.get(field) for field in (*manifest.AUDIO_FIELDS, "recordings"))
-    return any(name and name != example.text for name in names)
+    """A `source` may as well be a text that was annotated, or where a row came from."""
+    fields = example.record.fields
+    source = str(fields.get("source")).partition("#t=")[0]
+    is_media = source != example.text and (MEDIA_NAME.fullmatch(os.path.basename(source)) or os.path.isfile(source))
+    return bool(is_media) or any(fields.get(name) for name in {*manifest.AUDIO_FIELDS, "recordings"} - {"source"})
+
+
+def _words(example: Example) -> str:
+    return " ".join((example.text or "").split())
 
 
 def _id(example: Example) -> str | None:
     """MASSIVE's rows have SLURP's ids."""
     fields = example.record.fields
-    return next((str(fields[name]) for name in ("slurp_id", "id") if name in fields), None)
+    return next((str(fields[name]) for name in ("slurp_id", "id") if fields.get(name) is not None), None)
 
 
 def _locale_and_id(example: Example) -> tuple[str, str] | None:

@@ -95,7 +95,7 @@ class NLU(TextTask[Annotation]):
         if isinstance(grammar, LabelGrammar):
             # Valid outputs all have as many labels, so none should gain from being spelled in more pieces.
             options = Options(beam=beam, length_penalty=0.0, rescue_beam=RESCUE_BEAM)
-            among = grammar.among if beam == 1 else None  # true probabilities take every row of the output layer
+            among = grammar.among if beam == 1 else None  # a chosen beam ranks by the whole output layer
         return self._run(texts, partial(self._plan, grammar), options, batch_size, among)
 
     def _grammar(self) -> LabelGrammar | OpenGrammar:
@@ -107,12 +107,12 @@ class NLU(TextTask[Annotation]):
     def _plan(
         self, grammar: LabelGrammar | OpenGrammar | None, given: str | Transcript
     ) -> Job[Annotation] | Annotation:
-        text, timed = (given.text, given.words) if isinstance(given, Transcript) else (checked_text(given), ())
-        if len(words := text.split()) > MAX_WORDS:
+        text, timed = (given.text, given.words) if isinstance(given, Transcript) else (given, ())
+        if len(words := checked_text(text).split()) > MAX_WORDS:
             raise TextError(f"{quoted(text)}: has {len(words):,} words, and the limit is {MAX_WORDS}")
         if timed and [word.word for word in timed] != words:
             raise TextError(f"{quoted(text)}: the transcript's timed words are not those of its text")
-        # The model cannot tag what the tokenizer drops, such as a lone zero-width space.
+        # The model cannot tag what the tokenizer drops, as it does some stray control characters.
         parts = [part for part in self.model.tagging.parts(words) if self.tokenizer.encode(part.text)]
         if len(parts) > 2 * MAX_WORDS:
             raise TextError(f"{quoted(text)}: splits into {len(parts):,} words, and the limit is {2 * MAX_WORDS:,}")

@@ -1,5 +1,6 @@
 """What every task on text shares: calls on one text or many, and the path from ids through the search."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -20,7 +21,7 @@ from .task import check_call, evaluating, is_single, one_or_all
 
 Result = TypeVar("Result")
 
-MAX_CHARACTERS, MAX_TOKENS = 100_000, 4096  # of one input; attention's memory grows with the square
+MAX_CHARACTERS, MAX_SOURCE_TOKENS = 100_000, 4096  # of one input; attention's memory grows with the square
 POOL = 1024  # how far to read ahead for texts of like length
 BATCH_SIZE, BATCH_HYPOTHESES, BATCH_TOKENS = 64, 256, 4096
 MAX_PADDING = 32  # tokens, which cost about as much as one more pass of the encoder
@@ -67,8 +68,10 @@ class TextTask(Generic[Result]):
 
     def _source(self, prompt: str, text: str) -> list[int]:
         ids = [*self.tokenizer.encode(prompt), self.model.config.end_id]
-        if len(ids) > MAX_TOKENS:
-            raise TextError(f"{quoted(text)}: has {len(ids):,} tokens, and the limit is {MAX_TOKENS:,}")
+        if len(ids) > MAX_SOURCE_TOKENS:
+            raise TextError(f"{quoted(text)}: has {len(ids):,} tokens, and the limit is {MAX_SOURCE_TOKENS:,}")
+        if max(ids) >= getattr(self.model.embedding, "num_embeddings", len(self.tokenizer)):
+            raise TextError(f"{quoted(text)}: the model has no embedding for {self.tokenizer.decode([max(ids)])!r}")
         return ids
 
     def _run(
@@ -144,10 +147,8 @@ def checked_text(text: object) -> str:
         raise TextError(f"{text!r:.40}: is {type(text).__name__}, not text")
     if len(text) > MAX_CHARACTERS:
         raise TextError(f"{quoted(text)}: is longer than the limit of {MAX_CHARACTERS:,} characters")
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise TextError(f"{quoted(text)}: is not UTF-8 text; save it as UTF-8") from None
+    if re.search("[\0\ud800-\udfff]", text):  # what UTF-16 and stray bytes are read as
+        raise TextError(f"{quoted(text)}: is not UTF-8 text; save it as UTF-8")
     return text
 
 

@@ -1,8 +1,9 @@
 """Intent and slot labels, as the rows of MASSIVE, SLURP and our own output have them."""
 
+import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..errors import ManifestError, reason
@@ -25,13 +26,13 @@ class Example:
     meaning: Meaning
 
 
-def read(path: str) -> Iterator[Example]:
+def read(path: str, *, predicted: bool = False) -> Iterator[Example]:
     """Every row. A score over only some of them would mislead, so a bad one is an error."""
-    for record in manifest.records(path, (*INTENT_FIELDS, "scenario")):
+    for record in manifest.records(path, (*INTENT_FIELDS, "scenario", "pred_intent")):
         if isinstance(record, ManifestError):
             raise record
         try:
-            yield _example(record)
+            yield Example(record, *_labels(_prediction(record.fields) if predicted else record.fields))
         except ValueError as error:
             raise ManifestError(f"{record.where}: {reason(error)}") from error
         except (AttributeError, LookupError, TypeError) as error:
@@ -50,27 +51,48 @@ def brackets(annotated: str) -> tuple[list[str], list[str], list[tuple[str, str]
     return words, tags, slots
 
 
-def meaning(intent: str | None, slots: Any, tags: Any = None) -> Meaning:
+def meaning(intent: str | None, slots: Any, tags: Any = None, text: str | None = None) -> Meaning:
     """With values in lower case and single spaces, as SLURP's references are."""
-    values = None if slots is None else tuple((str(kind), " ".join(value.lower().split())) for kind, value in slots)
-    return Meaning(intent, values, None if tags is None else tuple(map(str, tags)))
+    values = None if slots is None else tuple((str(kind), _plain(value)) for kind, value in slots)
+    if tags is None:
+        return Meaning(intent, values)
+    return Meaning(intent, values, tuple(map(str, tags)), None if text is None else _plain(text))
 
 
-def _example(record: manifest.Record) -> Example:
-    fields = record.fields
+def _plain(text: object) -> str:
+    return " ".join(str(text).lower().split())
+
+
+def _prediction(fields: dict[str, Any]) -> dict[str, Any]:
+    """Without the reference's labels, which scripts often carry over into their output."""
+    texts = {name: fields[name] for name in TEXT_FIELDS if name in fields}
+    if fields.get("error"):
+        return texts
+    if own := {name.removeprefix("pred_"): value for name, value in fields.items() if name.startswith("pred_")}:
+        return own if "text" in own else own | texts
+    if "intent" in fields and fields.keys() & {"slots", "tags"}:
+        return {name: fields.get(name) for name in ("intent", "slots", "tags")} | texts
+    return fields
+
+
+def _labels(fields: dict[str, Any]) -> tuple[str | None, Meaning]:
     text, annotated = _string(fields, TEXT_FIELDS), _string(fields, BRACKET_FIELDS)
-    scenario, action = _string(fields, ("scenario",)), _string(fields, ("action",))
+    scenario, action = _string(fields, ("scenario_str", "scenario")), _string(fields, ("action",))
     # SLURP's own `intent` is sometimes out of step with these two, which its scorer uses.
     intent = f"{scenario}_{action}" if scenario and action else _string(fields, INTENT_FIELDS)
 
     if "entities" in fields:
-        found = Meaning(intent, tuple(_entity(entity, fields) for entity in fields["entities"]))
+        found = Meaning(intent, tuple(_entity(entity, fields) for entity in _decoded(fields["entities"]) or ()))
     elif annotated:
         words, tags, slots = brackets(annotated)
-        text, found = " ".join(words), meaning(intent, slots, tags)
+        text = text or _BRACKET_OR_WORD.sub(lambda match: match[2].strip() if match[1] else match[0], annotated)
+        # A bracket may end inside a word, and then its tags are not those of the text's words.
+        found = meaning(intent, slots, tags if _plain(text) == _plain(" ".join(words)) else None, text)
     else:
-        found = meaning(intent, *_listed(fields.get("slots"), fields.get("tags"), text))
-    return Example(record, text, Meaning(intent, found.slots, found.tags, scenario, action))
+        slots, tags = _listed(_decoded(fields.get("slots")), _decoded(fields.get("tags")), text)
+        blank = any(fields.get(name) == "" for name in (*BRACKET_FIELDS, "slots", "tags"))
+        found = meaning(intent, () if slots is None and blank else slots, tags, text)
+    return text, replace(found, scenario=scenario, action=action)
 
 
 def _string(fields: dict[str, Any], names: tuple[str, ...]) -> str | None:
@@ -78,6 +100,13 @@ def _string(fields: dict[str, Any], names: tuple[str, ...]) -> str | None:
     if name is not None and not isinstance(fields[name], str):
         raise ValueError(f"its {name}, {fields[name]!r:.40}, is not text")
     return name and fields[name]
+
+
+def _decoded(cell: Any) -> Any:
+    """A table's cell holds a list as JSON, or as words."""
+    if not isinstance(cell, str):
+        return cell
+    return json.loads(cell) if cell.startswith(("[", "{")) else cell.split() or None
 
 
 def _entity(entity: dict[str, Any], fields: dict[str, Any]) -> tuple[str, str]:
@@ -88,7 +117,8 @@ def _entity(entity: dict[str, Any], fields: dict[str, Any]) -> tuple[str, str]:
 
 
 def _listed(slots: Any, tags: Any, text: str | None) -> tuple[Any, Any]:
-    tags = tags.split() if isinstance(tags, str) else tags
+    if tags and all(re.match("O$|[BI]-", tag) for tag in tags):
+        tags = [OUTSIDE if tag == "O" else tag[2:] for tag in tags]
     if slots is not None:
         return slots.items() if isinstance(slots, dict) else [(slot["type"], slot["value"]) for slot in slots], tags
     if tags is None or text is None:

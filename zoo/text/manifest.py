@@ -20,6 +20,8 @@ SUFFIXES = tuple(suffix + packing for suffix in (".jsonl", ".json", ".csv", ".ts
 AUDIO_FIELDS = ("audio_filepath", "audio_path", "path", "audio", "file", "file_name", "filename", "wav", "source")
 TEXT_FIELDS = ("text", "sentence", "transcript", "transcription")
 
+Starts = dict[str | Segment, Any]  # the `start` of each recording that a manifest has listed so far
+
 
 @dataclass(frozen=True)
 class Record:
@@ -42,18 +44,10 @@ class Row:
 
 def read(path: str | os.PathLike[str]) -> Iterator[Row | ManifestError]:
     """Each row's recording, or what is wrong with it. An error that ends the reading comes last."""
-    starts: dict[str | Segment, Any] = {}
+    starts: Starts = {}
     for record in records(path, AUDIO_FIELDS, "recordings"):
         try:
-            if isinstance(record, ManifestError):
-                raise record
-            row = recording(record)
-            # Corpora count `start` in seconds, milliseconds or samples, or from a file that was cut up since.
-            if "start" in row.fields and starts.setdefault(row.audio, row.fields["start"]) != row.fields["start"]:
-                raise ManifestError(
-                    f"{row.where}: lists a file again with another start; give offset and duration, in seconds"
-                )
-            yield row
+            yield record if isinstance(record, ManifestError) else recording(record, None, starts)
         except ManifestError as error:
             yield error
 
@@ -81,10 +75,15 @@ def records(
         yield ManifestError(f"{path}: {reason(error)}")
 
 
-def recording(record: Record, folder: str | None = None) -> Row:
+def recording(record: Record, folder: str | None = None, starts: Starts | None = None) -> Row:
     """The audio that a row names, which is looked for in `folder` or else beside the manifest."""
     try:
-        return _row(record.where, record.fields, record.folder if folder is None else Path(folder))
+        row = _row(record.where, record.fields, record.folder if folder is None else Path(folder))
+        # Corpora count `start` in seconds, milliseconds or samples, or from a file that was cut up since.
+        start = row.fields.get("start")
+        if starts is not None and "start" in row.fields and starts.setdefault(row.audio, start) != start:
+            raise ValueError("lists a file again with another start; give offset and duration, in seconds")
+        return row
     except (ValueError, TypeError, OverflowError) as error:
         raise ManifestError(f"{record.where}: {reason(error)}") from error
 

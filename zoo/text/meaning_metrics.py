@@ -17,12 +17,14 @@ class Meaning:
     slots: tuple[tuple[str, str], ...] | None = None
     """Types and values; None where slots are not labelled."""
     tags: tuple[str, ...] | None = None
+    tagged: str | None = None
+    """The words that the tags belong to, if known."""
     scenario: str | None = None
     action: str | None = None
 
-    def scenario_and_action(self) -> tuple[str, str]:
-        scenario, _, action = (self.intent or "").partition("_")
-        return self.scenario or scenario, self.action or action
+    def labels(self) -> dict[str, str | None]:
+        scenario, _, action = self.intent.partition("_") if self.intent else (None, None, None)
+        return {"scenario": self.scenario or scenario, "action": self.action or action, "intent": self.intent}
 
 
 Pairs = Sequence[tuple[Meaning, Meaning]]  # reference, prediction
@@ -43,6 +45,15 @@ class Counts:
         return {"precision": precision, "recall": recall, "f1": f1, "tp": tp, "fp": fp, "fn": fn}
 
 
+def tags_line_up(pairs: Pairs) -> bool:
+    """Whether every prediction but the failures has tags for its reference's own words."""
+    return all(
+        gold.tags is not None
+        and (predicted == Meaning() or (predicted.tags is not None and predicted.tagged in (None, gold.tagged)))
+        for gold, predicted in _with_slots(pairs)
+    )
+
+
 def massive_scores(pairs: Pairs, *, by_position: bool) -> dict[str, float]:
     """Intent accuracy, micro slot F1 and exact match. A slot needs the right type, and the right place or value."""
 
@@ -60,14 +71,9 @@ def massive_scores(pairs: Pairs, *, by_position: bool) -> dict[str, float]:
 
 def slurp_scores(pairs: Pairs) -> dict[str, dict[str, float]]:
     """Precision, recall and F1, with their counts, for each of the authors' measures."""
-
-    def labels(label: Callable[[Meaning], object]) -> Counts:
-        return sum((_overlap([label(gold)], [label(predicted)]) for gold, predicted in pairs), Counts())
-
     counts = {
-        "scenario": labels(lambda meaning: meaning.scenario_and_action()[0] or object()),
-        "action": labels(lambda meaning: meaning.intent and meaning.scenario_and_action()[1]),
-        "intent": labels(lambda meaning: meaning.intent),
+        name: sum((_overlap([gold.labels()[name]], [predicted.labels()[name]]) for gold, predicted in pairs), Counts())
+        for name in ("scenario", "action", "intent")
     }
     if slots := [(gold.slots or (), predicted.slots or ()) for gold, predicted in _with_slots(pairs)]:
         counts["span"] = sum((_overlap(*pair) for pair in slots), Counts())

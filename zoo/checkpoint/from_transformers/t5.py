@@ -54,7 +54,7 @@ ALLOWED = {
 OTHER_OPTIONS = re.compile(
     r"tie_word_embeddings|tokenizer_class"  # read below
     r"|is_encoder_decoder|(pad|bos)_token_id|n_positions|output_past|classifier_dropout"
-    r"|early_stopping|min_length|max_new_tokens|no_repeat_ngram_size|do_sample|prefix"  # each call has its own
+    r"|early_stopping|min_length|max_new_tokens|no_repeat_ngram_size|do_sample|prefix|forced_eos_token_id"  # each call has its own
 )
 
 # Our module: theirs. # stands for a layer's index.
@@ -118,13 +118,16 @@ def _options(config: dict[str, Any], *, tied: bool) -> dict[str, Any]:
     config = (MT5_DEFAULTS if mt5 else {}) | {name: value for name, value in config.items() if value is not None}
     feed_forward = config.get("feed_forward_proj", "relu")
     activation = "gelu_new" if feed_forward == "gated-gelu" else feed_forward.removeprefix("gated-")
-    # From release 5 on, transformers scales the output of no mT5, and says in the config whether it does for a T5.
+    gated = feed_forward.startswith("gated-")
+    # Where the config does not say: the original T5 scales its output, even into a head that was untied later, and
+    # version 1.1 only into a tied one. From release 5 on, transformers scales that of no mT5.
+    scaled = config.get("tie_word_embeddings", True) and (tied or not gated)
     never_scaled = mt5 and not str(config.get("transformers_version", "4.")).startswith(("3.", "4."))
     implied = {
         "decoder_depth": config.get("num_layers", T5Config.decoder_depth),
         "activation": ACTIVATIONS[config.get("dense_act_fn", activation)],
-        "gated": feed_forward.startswith("gated-"),
+        "gated": gated,
         "tied": tied,
-        "scale_output": tied and not never_scaled,
+        "scale_output": bool(scaled) and not never_scaled,
     }
     return implied | translate(config, OPTIONS)

@@ -34,16 +34,20 @@ def read_tokenizer(folder: Path, tokenizer_class: Any, vocabulary_size: int) -> 
     pipeline = read_json(converted) if converted.exists() else {}
     try:
         plain = make_tokenizer(read_bytes(original) if original.exists() else _sentencepiece(pipeline), {}, where)
-        added = {token["content"]: token["id"] for token in pipeline.get("added_tokens", [])}
-        added |= added_tokens(settings, folder)
-        added = _implied(plain, 0 if pipeline or "<extra_id_0>" in added else settings.get("extra_ids", 100)) | added
-        # transformers gives sentinels to a model that has no rows for them.
-        added = {text: token for text, token in added.items() if token < vocabulary_size or "<extra_id_" not in text}
+        entries = [*pipeline.get("added_tokens", []), *settings.get("added_tokens_decoder", {}).values()]
+        whole_words = sorted({entry["content"] for entry in entries if entry.get("single_word")})
+        listed = {entry["content"]: entry["id"] for entry in entries if "id" in entry} | added_tokens(settings, folder)
+        unlisted_sentinels = 0 if pipeline or "<extra_id_0>" in listed else settings.get("extra_ids", 100)
+        added = {
+            text: token
+            for text, token in (_implied(plain, unlisted_sentinels) | listed).items()
+            if token < vocabulary_size or "<extra_id_" not in text  # some models have no rows for their sentinels
+        }
     except CheckpointError:
         raise
     except (AttributeError, LookupError, OverflowError, TypeError, ValueError, struct.error) as error:
         raise CheckpointError(f"{where}: not a T5's tokenizer: {reason(error)}") from error
-    return make_tokenizer(plain.model, added, where, vocabulary_size)
+    return make_tokenizer(plain.model, {"added": added, "whole_words": whole_words}, where, vocabulary_size)
 
 
 def _implied(plain: Tokenizer, sentinels: int) -> dict[str, int]:
