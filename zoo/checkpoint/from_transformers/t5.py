@@ -54,7 +54,8 @@ ALLOWED = {
 OTHER_OPTIONS = re.compile(
     r"tie_word_embeddings|tokenizer_class"  # read below
     r"|is_encoder_decoder|(pad|bos)_token_id|n_positions|output_past|classifier_dropout"
-    r"|early_stopping|min_length|max_new_tokens|no_repeat_ngram_size|do_sample|prefix|forced_eos_token_id"  # each call has its own
+    r"|early_stopping|min_length|max_new_tokens|no_repeat_ngram_size|do_sample"  # each call has its own
+    r"|prefix|forced_eos_token_id"
 )
 
 # Our module: theirs. # stands for a layer's index.
