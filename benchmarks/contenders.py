@@ -10,27 +10,21 @@ import torch
 
 HERE = Path(__file__).parent
 PEERS = HERE / ".peers" / "bin" / "python"
+SHOWN = ("torch", "transformers", "onnxruntime", "ctranslate2", "nemo-toolkit")
 
 
-def install_peers():
-    subprocess.run([sys.executable, "-m", "venv", PEERS.parents[1]], check=True)
-    pip, same_torch = [PEERS, "-m", "pip"], f"torch=={torch.__version__.partition('+')[0]}"
-    subprocess.run([*pip, "install", "--quiet", same_torch, "-r", HERE / "peers.txt"], check=True)
+def install_peers(python=PEERS, requirements="peers.txt"):
+    subprocess.run([sys.executable, "-m", "venv", python.parents[1]], check=True)
+    pip, same_torch = [python, "-m", "pip"], f"torch=={torch.__version__.partition('+')[0]}"
+    subprocess.run([*pip, "install", "--quiet", same_torch, "-r", HERE / requirements], check=True)
     frozen = subprocess.run([*pip, "freeze"], check=True, capture_output=True, text=True).stdout.split()
-    print(
-        *(
-            line
-            for line in frozen
-            if line.partition("==")[0] in ("torch", "transformers", "onnxruntime", "ctranslate2")
-        ),
-        sep=", ",
-    )
+    print(*(line for line in frozen if line.partition("==")[0].replace("_", "-") in SHOWN), sep=", ")
 
 
 class Contender:
-    def __init__(self, script, name, folder):
+    def __init__(self, script, name, folder, peers=PEERS):
         self.log = folder / f"{name}.log"
-        command = [sys.executable if name.startswith("speech-zoo") else PEERS, HERE / script, name, folder]
+        command = [sys.executable if name.startswith("speech-zoo") else peers, HERE / script, name, folder]
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True

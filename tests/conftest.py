@@ -109,6 +109,14 @@ def data():
     return folder
 
 
+def nemo_file(name):
+    return REFERENCES / f"nemo_{name}" / "model.nemo"
+
+
+def nemo_clip(name, clip):
+    return str(REFERENCES / f"nemo_{name}" / f"{clip}.wav")
+
+
 def assert_close(actual, expected, tolerance=1e-4):
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
 

@@ -280,7 +280,7 @@ class TestCascade:
     def test_models_of_the_wrong_kind_are_refused(self, asr):
         with pytest.raises(zoo.ZooError, match="an ASR and then an NLU"):
             zoo.Cascade(tagger(TAGGING), asr)
-        with pytest.raises(zoo.CheckpointError, match="not a speech model"):
+        with pytest.raises(zoo.CheckpointError, match="is a T5, and transcription needs"):
             zoo.ASR.load(MT5 / "checkpoint")
         with pytest.raises(zoo.CheckpointError, match="is a speech model"):
             zoo.NLU.load(MT5.parent / "format_1")

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch.nn.utils.rnn import pad_sequence
 
 import zoo
-from zoo.checkpoint.from_transformers.reading import look_up
+from zoo.checkpoint.files import look_up
 from zoo.checkpoint.from_transformers.t5 import name_table
 from zoo.decoding.search import Options, Request, search
 

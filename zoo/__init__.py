@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     from .tasks.cascade import Cascade
     from .tasks.features import Features
     from .tasks.generator import Generation, Generator
+    from .tasks.langid import Identification, LangID
     from .tasks.nlu import NLU, Annotation, Slot, TimedSlot
+    from .tasks.slu import SLU, Semantics
     from .tokenizer import Tokenizer
     from .vocabulary import Vocabulary
 
@@ -25,6 +27,7 @@ __version__ = "0.1.0"
 __all__ = [
     "ASR",
     "NLU",
+    "SLU",
     "Annotation",
     "AudioError",
     "Cache",
@@ -33,10 +36,13 @@ __all__ = [
     "Features",
     "Generation",
     "Generator",
+    "Identification",
     "InputError",
+    "LangID",
     "ManifestError",
     "OptionError",
     "Segment",
+    "Semantics",
     "Slot",
     "Tagging",
     "TextError",
@@ -59,13 +65,17 @@ __all__ = [
 _HOMES = {
     "ASR": "tasks.asr",
     "NLU": "tasks.nlu",
+    "SLU": "tasks.slu",
     "Annotation": "tasks.nlu",
     "Cache": "key_values",
     "Cascade": "tasks.cascade",
     "Features": "tasks.features",
     "Generation": "tasks.generator",
     "Generator": "tasks.generator",
+    "Identification": "tasks.langid",
+    "LangID": "tasks.langid",
     "Segment": "audio",
+    "Semantics": "tasks.slu",
     "Slot": "tasks.nlu",
     "Tagging": "tagging",
     "TimedSlot": "tasks.nlu",

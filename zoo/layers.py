@@ -4,7 +4,8 @@ Tensors are batch first and channels last: B utterances, T frames, C or D channe
 Utterances are padded at the end, and a mask is True where there is real input.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
@@ -12,12 +13,38 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .errors import OptionError
 from .key_values import KeyValues
 
 
 def length_mask(lengths: Tensor, size: int) -> Tensor:
     """[B] -> [B, size], True within each length."""
     return torch.arange(size, device=lengths.device) < lengths[:, None]
+
+
+def checked_lengths(waveform: Tensor, lengths: Tensor | None) -> Tensor:
+    """How many samples of each row of [B, N] are real: by default all."""
+    if waveform.ndim != 2 or not waveform.is_floating_point():
+        raise ValueError(f"expected floats of shape [batch, samples], not {waveform.dtype} {list(waveform.shape)}")
+    batch, samples = waveform.shape
+    lengths = torch.full((batch,), samples) if lengths is None else torch.as_tensor(lengths)
+    if lengths.shape != (batch,) or lengths.is_floating_point():
+        raise ValueError(f"expected {batch} counts of samples, not {lengths.dtype} {list(lengths.shape)}")
+    return lengths.to(waveform.device).clamp(max=samples)
+
+
+def checked_layers(layers: Iterable[int] | None, depth: int) -> list[int]:
+    """Layer numbers in rising order: by default all, from 0 to `depth`."""
+    chosen = sorted(set(range(depth + 1) if layers is None else layers))
+    if not chosen or chosen[0] < 0 or chosen[-1] > depth:
+        raise OptionError(f"this model has layers 0 to {depth}, not {chosen}")
+    return chosen
+
+
+def sinusoids(positions: Tensor, dim: int) -> Tensor:
+    """[T] -> [T, dim]: sines and cosines in turn, at wavelengths from 2 pi to 10,000 times that."""
+    angles = positions[:, None] * torch.exp(torch.arange(0, dim, 2, device=positions.device) * -(math.log(1e4) / dim))
+    return torch.stack([angles.sin(), angles.cos()], -1).flatten(1)
 
 
 def centre(x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
@@ -153,12 +180,14 @@ class Attention(nn.Module):
 
 
 class FeedForward(nn.Module):
-    def __init__(self, dim: int, inner_dim: int, dropout: float) -> None:
+    def __init__(
+        self, dim: int, inner_dim: int, dropout: float, *, activation: nn.Module | None = None, bias: bool = True
+    ) -> None:
         super().__init__()
-        self.up = nn.Linear(dim, inner_dim)
-        self.activation = nn.GELU()
+        self.up = nn.Linear(dim, inner_dim, bias)
+        self.activation = nn.GELU() if activation is None else activation
         self.dropout = nn.Dropout(dropout)
-        self.down = nn.Linear(inner_dim, dim)
+        self.down = nn.Linear(inner_dim, dim, bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down(self.dropout(self.activation(self.up(x))))

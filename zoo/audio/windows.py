@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import torch
@@ -9,6 +10,10 @@ from torch import Tensor
 
 from .levelling import level
 from .reading import Samples
+
+
+class TooLong(ValueError):
+    """The caller knows the recording's name."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +24,7 @@ class Windowing:
     size: float = 10  # short, as a model normalises a window as a whole and so does worse on mixed voices
     overlap: float = 2
     level: bool = False  # even out the loudness within each window of a longer recording
+    longer: Literal["cut", "refuse"] = "cut"  # what becomes of one that is longer than `whole`
 
     def __post_init__(self) -> None:
         if not 0 < 2 * self.overlap <= self.size <= self.whole:
@@ -36,6 +42,8 @@ class Windowing:
         for block in blocks:
             held.append(block)
             count += len(block)
+            if count > limit and self.longer == "refuse":
+                raise TooLong(f"is longer than this task's limit of {self.whole:g} s")
             while count > limit:
                 samples = np.concatenate(held)
                 yield frame, window(samples[:size])

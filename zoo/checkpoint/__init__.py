@@ -1,7 +1,9 @@
-"""From a catalog name, Hub id or folder to a model, and from a model to a folder."""
+"""From a catalog name, Hub id, folder or .nemo file to a model, and from a model to a folder."""
 
 import logging
 import os
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -10,7 +12,7 @@ from torch import nn
 from .. import catalog
 from ..errors import CheckpointError
 from ..runtime import place
-from . import cache, format, from_transformers, hub
+from . import cache, format, from_nemo, from_transformers, hub, web
 
 __all__ = ["DEFAULT_MODEL", "convert", "load", "save"]
 
@@ -35,12 +37,12 @@ def load(
             raise CheckpointError(f"{model}: into= needs a folder that zoo.save or zoo convert wrote")
         format.read_into(loaded := into, Path(source))
     elif isinstance(source, str):
-        loaded = _from_hub(source)
+        is_web = web.is_address(source)
+        loaded = _cached(source, "web", lambda: _from_web(source)) if is_web else _from_hub(source)
     elif ours:
         loaded = format.read(source)
     else:
-        name, version = str(source.resolve()), cache.folder_version(source)
-        loaded = cache.find(name, version) or cache.add(name, version, lambda: from_transformers.convert(source))
+        loaded = _cached(str(source.resolve()), cache.local_version(source), lambda: _read(source))
     return place(loaded, device, precision).eval()
 
 
@@ -54,7 +56,24 @@ def convert(model: str | os.PathLike[str], folder: str | os.PathLike[str]) -> No
     if Path(folder, format.CONFIG).expanduser().exists():
         raise CheckpointError(f"{folder}: already holds a checkpoint; choose another folder")
     source = _locate(model)
-    save(_read(hub.download(source) if isinstance(source, str) else source), folder)
+    if isinstance(source, Path):
+        save(_read(source), folder)
+    else:
+        save(_from_web(source) if web.is_address(source) else _read(hub.download(source)), folder)
+
+
+def _cached(name: str, version: str, convert: Callable[[], nn.Module]) -> nn.Module:
+    return cache.find(name, version) or cache.add(name, version, convert)
+
+
+def _from_web(address: str) -> nn.Module:
+    cache.root().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="download-", dir=cache.root()) as scratch:
+        path = web.download(address, Path(scratch))
+        try:
+            return from_nemo.convert(path)
+        except CheckpointError as error:
+            raise CheckpointError(str(error).replace(str(path), address)) from error
 
 
 def _from_hub(name: str) -> nn.Module:
@@ -71,21 +90,24 @@ def _from_hub(name: str) -> nn.Module:
         return earlier
 
 
-def _read(folder: Path) -> nn.Module:
-    return format.read(folder) if format.is_ours(folder) else from_transformers.convert(folder)
+def _read(source: Path) -> nn.Module:
+    if nemo := from_nemo.find(source):
+        return from_nemo.convert(nemo)
+    return format.read(source) if format.is_ours(source) else from_transformers.convert(source)
 
 
 def _locate(model: str | os.PathLike[str]) -> Path | str:
-    """A local folder, or else a Hub id."""
-    name, folder = os.fspath(model), Path(os.path.expanduser(model))
-    if os.path.isfile(folder / format.CONFIG):
-        return folder
+    """A local folder or .nemo file, or else a Hub id or an address."""
+    name, path = os.fspath(model), Path(os.path.expanduser(model))
+    if local := from_nemo.find(path) or (os.path.isfile(path / format.CONFIG) and path):
+        return local
     if isinstance(model, str):
         source = next((entry.source for entry in catalog.entries() if entry.name == name), name)
-        if hub.is_hub_id(source) and (source != name or not os.path.exists(folder)):
+        is_free = source != name or not (os.path.exists(path) or name.endswith(".nemo"))
+        if web.is_address(source) or (hub.is_hub_id(source) and is_free):
             return source
-    if os.path.isdir(folder):
-        raise CheckpointError(f"{name}: has no {format.CONFIG}, so it is not a checkpoint")
-    if os.path.exists(folder):
-        raise CheckpointError(f"{name}: is a file; give the checkpoint's folder")
-    raise CheckpointError(f"{name}: not a folder, a Hub id (owner/name) or a name from `zoo list`")
+    if os.path.isdir(path):
+        raise CheckpointError(f"{name}: has no {format.CONFIG} and no .nemo file, so it is not a checkpoint")
+    if os.path.exists(path):
+        raise CheckpointError(f"{name}: is a file; give the checkpoint's folder, or a .nemo file")
+    raise CheckpointError(f"{name}: not a folder, a .nemo file, a Hub id (owner/name) or a name from `zoo list`")

@@ -29,10 +29,10 @@ def root() -> Path:
     return Path(HF_ASSETS_CACHE) / "speech-zoo"
 
 
-def folder_version(folder: Path) -> str:
+def local_version(source: Path) -> str:
     """Changes whenever a file does. The change time catches copies that keep the modification time."""
     suffixes = (".json", ".safetensors", ".bin", ".model")
-    files = [path for path in folder.iterdir() if path.suffix in suffixes and path.exists()]
+    files = [source] if source.is_file() else [p for p in source.iterdir() if p.suffix in suffixes and p.exists()]
     stats = {path.name: path.stat() for path in files}
     return _digest(sorted((name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats.items()))
 

@@ -8,65 +8,91 @@ import torch
 from torch import nn
 
 from ..errors import CheckpointError
-from ..models.heads import CTC, CTCConfig
+from ..models.conformer import Conformer, ConformerConfig
+from ..models.heads import CTC, Classifier, ClassifierConfig, CTCConfig, Head, Seq2Seq
 from ..models.hubert import Hubert, HubertConfig
 from ..models.t5 import T5, T5Config
+from ..models.transformer import TransformerConfig
 from ..runtime import kind_of
-from ..vocabulary import Vocabulary
 from .files import is_tied, make_config
 
 REMOVED = "removed"
 
+# For each section of a config, its types: their module and its config.
+TYPES: dict[str, dict[str, tuple[Any, Any]]] = {
+    "encoder": {"hubert": (Hubert, HubertConfig), "conformer": (Conformer, ConformerConfig)},
+    "head": {
+        "ctc": (CTC, CTCConfig),
+        "classifier": (Classifier, ClassifierConfig),
+        "seq2seq": (Seq2Seq, TransformerConfig),
+    },
+    "model": {"t5": (T5, T5Config)},
+}
+CLASS_NAMES = {CTC: "vocabulary", Classifier: "labels"}  # the attribute that names a head's classes
 
-def build(config: dict[str, Any], vocabulary: Vocabulary | None, where: Path) -> nn.Module:
+
+def build(config: dict[str, Any], attributes: dict[str, Any], where: Path) -> nn.Module:
     """The skeleton that a config describes, on the meta device, without its custom modules."""
 
-    def options(part: str, kind: str) -> dict[str, Any]:
-        section = config.get(part)
-        if not isinstance(section, dict) or section.get("type") != kind:
-            raise CheckpointError(f"{where}: the {part} is not of type {kind!r}")
-        return {name: value for name, value in section.items() if name != "type"}
+    def part(section: str) -> tuple[Any, Any]:
+        options = config.get(section)
+        if not isinstance(options, dict) or options.get("type") not in list(TYPES[section]):
+            raise CheckpointError(f"{where}: the {section} is not of type {' or '.join(map(repr, TYPES[section]))}")
+        module, kind = TYPES[section][options["type"]]
+        return module, make_config(kind, {name: value for name, value in options.items() if name != "type"}, where)
 
     with torch.device("meta"):
-        if "model" in config:
-            return T5(make_config(T5Config, options("model", "t5"), where))
-        encoder = Hubert(make_config(HubertConfig, options("encoder", "hubert"), where))
-        if vocabulary is None:
-            return encoder
-        return CTC(encoder, vocabulary, make_config(CTCConfig, options("head", "ctc"), where))
+        module, options = part("model" if "model" in config else "encoder")
+        if "head" not in config:
+            return module(options)
+        head, head_options = part("head")
+        classes = [attributes[CLASS_NAMES[head]]] if head in CLASS_NAMES else []
+        return head(module(options), *classes, head_options)
 
 
 def describe(model: nn.Module, where: Path) -> dict[str, Any]:
     """The config of a model as it is now, which may not be as it was built."""
-    config: dict[str, Any] = {}
-    encoder, vocabulary = (model.encoder, model.vocabulary) if isinstance(model, CTC) else (model, None)
-    if isinstance(encoder, Hubert):
-        config["encoder"] = {"type": "hubert", **asdict(replace(encoder.config, depth=len(encoder.layers)))}
-    if isinstance(model, CTC):
-        classes = getattr(model.output, "out_features", len(model.vocabulary))
-        if classes != len(model.vocabulary):
-            raise CheckpointError(
-                f"{where}: the head has {classes} classes but model.vocabulary has {len(model.vocabulary)} tokens"
-            )
-        config["head"] = {"type": "ctc", **asdict(replace(model.config, interface_layers=len(model.interface)))}
-    if isinstance(model, T5):
-        current = replace(
-            model.config,
-            encoder_depth=len(model.encoder.layers),
-            decoder_depth=len(model.decoder.layers),
-            vocabulary_size=getattr(model.embedding, "num_embeddings", model.config.vocabulary_size),
-            tied=is_tied(model),
-        )
-        config["model"] = {"type": "t5", **asdict(current)}
+    parts = {"encoder": model.encoder if isinstance(model, Head) else model, "head": model, "model": model}
+    config: dict[str, Any] = {
+        section: {"type": name, **asdict(_current_config(part))}
+        for section, part in parts.items()
+        for name, (module, _) in TYPES[section].items()
+        if isinstance(part, module)
+    }
+    for head, attribute in CLASS_NAMES.items():
+        if isinstance(model, head):
+            names = len(getattr(model, attribute))
+            if (classes := getattr(model.output, "out_features", names)) != names:
+                raise CheckpointError(
+                    f"{where}: the head has {classes} classes but model.{attribute} has {names} tokens"
+                )
     # A swapped activation has no tensor to give it away, and must not come back as the original.
-    if custom := differences(model, config, vocabulary, where):
+    if custom := differences(model, config, vars(model), where):
         config["custom_modules"] = custom
     return config
 
 
-def differences(model: nn.Module, config: dict[str, Any], vocabulary: Vocabulary | None, where: Path) -> dict[str, str]:
+def _current_config(part: Any) -> Any:
+    if isinstance(part, Hubert | Conformer):
+        return replace(part.config, depth=len(part.layers))
+    if isinstance(part, CTC):
+        return replace(part.config, interface_layers=len(part.interface))
+    if isinstance(part, Seq2Seq):
+        return replace(part.config, depth=len(part.decoder.layers))
+    if isinstance(part, T5):
+        return replace(
+            part.config,
+            encoder_depth=len(part.encoder.layers),
+            decoder_depth=len(part.decoder.layers),
+            vocabulary_size=getattr(part.embedding, "num_embeddings", part.config.vocabulary_size),
+            tied=is_tied(part),
+        )
+    return part.config
+
+
+def differences(model: nn.Module, config: dict[str, Any], attributes: dict[str, Any], where: Path) -> dict[str, str]:
     """The model's modules that are not as the config says, by name."""
-    described = _signatures(build(config, vocabulary, where)) if config.keys() & {"encoder", "model"} else {}
+    described = _signatures(build(config, attributes, where)) if config.keys() & {"encoder", "model"} else {}
     described |= config.get("custom_modules", {})
     actual = _signatures(model)
     found = {name: actual.get(name, REMOVED) for name in described | actual}

@@ -1,11 +1,12 @@
 """Reading the files of a checkpoint, ours or foreign, with errors that name them."""
 
 import json
+import re
 import typing
 from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import IO, Any, Literal, TypeVar
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -61,10 +62,12 @@ def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
     """A safetensors file, or a pickle that holds nothing but named tensors. Neither can run code."""
-    if path.suffix == ".safetensors":
-        return read_safetensors(path)[0]
+    return read_safetensors(path)[0] if path.suffix == ".safetensors" else unpickle_tensors(path, path)
+
+
+def unpickle_tensors(file: Path | IO[bytes], path: Path) -> dict[str, Tensor]:
     try:
-        content = torch.load(path, map_location="cpu", weights_only=True)
+        content = torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged pickle can raise anything
         raise CheckpointError(f"{path}: missing, damaged, a Git LFS pointer, or more than plain tensors") from error
     if not isinstance(content, dict) or not all(type(k) is str and isinstance(v, Tensor) for k, v in content.items()):
@@ -109,6 +112,14 @@ def check_tensors(found: Mapping[str, Tensor], expected: Mapping[str, Tensor], w
         raise CheckpointError(f"{where}: the weights do not fit the config: {listed}")
 
 
+def look_up(ours: str, table: Mapping[str, str]) -> str:
+    """Their name for a tensor, from a table of tensors and modules in which # stands for a layer's index."""
+    index = re.search(r"\d+|$", ours)[0]  # type: ignore[index]
+    pattern = re.sub(r"\d+", "#", ours)
+    module, _, tensor = pattern.rpartition(".")
+    return (table.get(pattern) or f"{table[module]}.{tensor}").replace("#", index)
+
+
 def some(names: list[str], limit: int = 5) -> str:
     return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
 
@@ -132,6 +143,12 @@ def make_config(kind: type[Config], values: Any, where: Path, spelled: Mapping[s
         return kind(**{name: tuple(value) if isinstance(value, list) else value for name, value in values.items()})
     except (TypeError, ValueError) as error:
         raise CheckpointError(f"{where}: {error}") from error
+
+
+def make_labels(labels: Any, where: Path) -> tuple[str, ...]:
+    if not labels or not _fits(labels, tuple[str, ...]) or len(set(labels)) < len(labels):
+        raise CheckpointError(f"{where}: the labels are not a list of different strings")
+    return tuple(labels)
 
 
 def make_tokenizer(model: bytes, settings: dict[str, Any], where: Path, vocabulary_size: int = 2**24) -> Tokenizer:

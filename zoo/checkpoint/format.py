@@ -18,7 +18,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from ..errors import CheckpointError, reason
-from ..models.heads import CTC
+from ..models.heads import CTC, Classifier, Seq2Seq
 from ..models.t5 import T5
 from ..tagging import Tagging
 from ..tokenizer import Tokenizer
@@ -29,6 +29,7 @@ from .files import (
     assign_weights,
     check_tensors,
     make_config,
+    make_labels,
     make_tokenizer,
     read_bytes,
     read_json,
@@ -38,8 +39,10 @@ from .files import (
 )
 
 FORMAT, VERSION = "speech-zoo", 1
-CONFIG, WEIGHTS, VOCABULARY, TOKENIZER = "config.json", "model.safetensors", "vocabulary.json", "tokenizer.model"
-TOKEN_FILES = (VOCABULARY, TOKENIZER, TAGGING)
+CONFIG, WEIGHTS = "config.json", "model.safetensors"
+VOCABULARY, LABELS, TOKENIZER = "vocabulary.json", "labels.json", "tokenizer.model"
+TOKEN_FILES = (VOCABULARY, LABELS, TOKENIZER, TAGGING)
+TABLES = {"ctc": VOCABULARY, "classifier": LABELS, "seq2seq": TAGGING, "t5": TAGGING}  # the one that each type has
 
 
 def is_ours(folder: Path) -> bool:
@@ -54,7 +57,7 @@ def read(folder: Path, *, mapped: bool = False) -> nn.Module:
             f"{folder}: holds modules that only your code can build ({some(list(custom))}); "
             "build that model and call zoo.load(folder, into=model)"
         )
-    model = build(config, attributes.get("vocabulary"), folder / CONFIG)
+    model = build(config, attributes, folder / CONFIG)
     check_tensors(tensors, stored_weights(model), folder / WEIGHTS)
     if not mapped:
         for name in tensors:
@@ -67,7 +70,7 @@ def read(folder: Path, *, mapped: bool = False) -> nn.Module:
 def read_into(model: nn.Module, folder: Path) -> None:
     """Give a model the stored weights and tokens, if it is built as the saved one was."""
     model, (config, attributes, tensors) = _unwrapped(model), _read_files(folder)
-    if different := differences(model, config, attributes.get("vocabulary"), folder / CONFIG):
+    if different := differences(model, config, attributes, folder / CONFIG):
         raise CheckpointError(f"{folder}: the saved model differs from yours in {some(list(different))}")
     check_tensors(tensors, stored_weights(model), folder / WEIGHTS)
     assign_weights(model, tensors, copy=True)
@@ -79,21 +82,23 @@ def _read_files(folder: Path) -> tuple[dict[str, Any], dict[str, Any], dict[str,
     config = read_json(folder / CONFIG)
     if (version := config.get("format_version")) != VERSION:
         raise CheckpointError(f"{folder}: format version {version!r} is not {VERSION}; upgrade speech-zoo")
-    for name in ("custom_modules", "model", "tokenizer"):
+    for name in ("custom_modules", "head", "model", "tokenizer"):
         if not isinstance(config.get(name, {}), dict):
             raise CheckpointError(f"{folder / CONFIG}: {name} is not a JSON object")
     tensors, metadata = read_safetensors(folder / WEIGHTS)
-    tokens = read_json(folder / VOCABULARY) if "head" in config else {}
-    tagging = read_json(folder / TAGGING) if "model" in config else {}
+    file = TABLES.get(str(config.get("head", config.get("model", {})).get("type")))
+    table = read_json(folder / file) if file else {}
     # A file with no stamp was put there by hand.
-    if len({str(part.pop("stamp")) for part in (config, metadata, tokens, tagging) if "stamp" in part}) > 1:
+    if len({str(part.pop("stamp")) for part in (config, metadata, table) if "stamp" in part}) > 1:
         raise CheckpointError(f"{folder}: its files come from different models; a save is under way or was cut short")
 
     attributes: dict[str, Any] = {}
-    if "head" in config:
-        attributes["vocabulary"] = make_config(Vocabulary, tokens, folder / VOCABULARY)
-    if "model" in config:
-        attributes["tagging"] = make_config(Tagging, tagging, folder / TAGGING)
+    if file == VOCABULARY:
+        attributes["vocabulary"] = make_config(Vocabulary, table, folder / file)
+    elif file == LABELS:
+        attributes["labels"] = make_labels(table.get("labels"), folder / file)
+    elif file == TAGGING:
+        attributes["tagging"] = make_config(Tagging, table, folder / file)
     if "tokenizer" in config:
         attributes["tokenizer"] = _read_tokenizer(folder / TOKENIZER, config["tokenizer"])
     return config, attributes, tensors
@@ -134,7 +139,9 @@ def _small_files(model: nn.Module, folder: Path) -> tuple[dict[str, bytes], dict
     binary = {}
     if isinstance(model, CTC):
         tables[VOCABULARY] = asdict(model.vocabulary)
-    if isinstance(model, T5):
+    if isinstance(model, Classifier):
+        tables[LABELS] = {"labels": make_labels(model.labels, folder)}
+    if isinstance(model, T5 | Seq2Seq):
         tables[TAGGING] = asdict(model.tagging)
         if model.tokenizer is not None:
             binary[TOKENIZER] = model.tokenizer.model

@@ -6,6 +6,7 @@ from pathlib import Path
 from ..errors import CheckpointError, reason
 from .files import TAGGING
 from .format import TOKEN_FILES
+from .from_transformers import has_known_config
 from .from_transformers.reading import SETTINGS_FILES, WEIGHT_FILES, shard_names
 
 
@@ -41,7 +42,10 @@ def download(name: str) -> Path:
             ) from error
 
     repo, _, revision = name.partition("@")
-    folder = fetch([*SETTINGS_FILES, *TOKEN_FILES, *WEIGHT_FILES[:2]], revision or None)
+    folder = fetch([*SETTINGS_FILES, *TOKEN_FILES], revision or None)
+    if not has_known_config(folder):
+        return fetch(["*.nemo"], folder.name)
+    fetch(list(WEIGHT_FILES[:2]), folder.name)
     if not any((folder / file).exists() for file in WEIGHT_FILES[:2]):
         fetch(list(WEIGHT_FILES[2:]), folder.name)
     weights = next((folder / file for file in WEIGHT_FILES if (folder / file).exists()), None)

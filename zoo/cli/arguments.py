@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from .. import __version__
 from ..text.normalize import NORMALIZERS
 
-MODEL = "a catalog name, Hub id or folder"
+MODEL = "a catalog name, Hub id, folder or .nemo file"
 SPEECH_MODEL = f"{MODEL}; default: facebook/wav2vec2-base-960h"
 # The options of `zoo evaluate` that only some tasks have.
 TASK_OPTIONS = {
     "asr": {"normalize"},
     "nlu": {"split", "beam", "unconstrained"},
     "slu": {"split", "beam", "unconstrained", "audio", "asr", "nlu"},
+    "langid": {"languages"},
 }
 
 
@@ -50,9 +51,16 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     understand = command("understand", "find the intent and slots of speech")
     _inputs(understand)
     _cascade(understand)
-    _model(understand, argparse.SUPPRESS)
+    _model(understand, f"an end-to-end model, in place of the cascade: {MODEL}")
     _tagging(understand)
     _lines(understand)
+
+    identify = command("identify", "find the language of speech")
+    _inputs(identify)
+    _model(identify, MODEL)
+    _languages(identify)
+    identify.add_argument("--embedding", action="store_true", help="add each recording's embedding to its jsonl row")
+    _lines(identify)
 
     generate = command("generate", "turn text into text with a T5")
     _texts(generate)
@@ -73,8 +81,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     evaluate.add_argument("--split", help="for nlu and slu: which of MASSIVE's partitions; default: test")
     evaluate.add_argument("--audio", metavar="DIR", help="for slu: where the recordings are; default: by the manifest")
+    _languages(evaluate)
     _cascade(evaluate)
-    _model(evaluate, f"for asr and nlu: {MODEL}")
+    _model(evaluate, f"{MODEL}; for slu, an end-to-end model")
     _tagging(evaluate)
     _lines(evaluate)
 
@@ -95,7 +104,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         for option in sorted(set.union(*TASK_OPTIONS.values()) - TASK_OPTIONS[args.task]):
             if getattr(args, option):
                 evaluate.error(f"--{option} does not apply to {args.task}")
-        for option in ("model", "asr", "nlu", "beam", "unconstrained"):
+        for option in ("model", "asr", "nlu", "beam", "unconstrained", "languages"):
             if args.predictions and args.task != "asr" and getattr(args, option):
                 evaluate.error(f"--{option} does not apply to stored predictions")
     return args
@@ -114,6 +123,10 @@ def _texts(parser: argparse.ArgumentParser) -> None:
 def _cascade(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--asr", metavar="MODEL", help=f"for speech to text: {SPEECH_MODEL}")
     parser.add_argument("--nlu", metavar="MODEL", help="for text to intent and slots: a T5 that was trained to tag")
+
+
+def _languages(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--languages", metavar="en,fr", help="the candidates; default: all that the model knows")
 
 
 def _beam(parser: argparse.ArgumentParser) -> None:

@@ -6,6 +6,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from safetensors.torch import save_file
 
@@ -14,21 +15,27 @@ from ..errors import OptionError, ZooError
 from ..tasks.asr import ASR
 from ..tasks.features import Features
 from ..tasks.inputs import Input, expand, is_collection
+from ..tasks.langid import Identification, LangID
 from ..text import subtitles
-from .output import check_free, chosen_format, is_folder, json_line, one_line, paths_in, writer
-from .results import Results, load
+from .output import check_free, chosen_format, is_folder, json_line, paths_in, writer
+from .results import Results, each_recording, load
 
 
 def transcribe(args: Namespace) -> bool:
     form = chosen_format(args.format, args.output, ["jsonl", "srt", "vtt"])
+    if form in ("srt", "vtt"):
+        return _subtitles(args, form)
+    return each_recording(args, lambda: load(ASR, args.model, args), {}, asdict, lambda transcript: transcript.text)
+
+
+def _subtitles(args: Namespace, form: str) -> bool:
     several = len(args.inputs) > 1 or is_collection(args.inputs[0])
-    inputs = list(expand(args.inputs))
-    render = {"srt": subtitles.srt, "vtt": subtitles.vtt}.get(form)
+    inputs, render = list(expand(args.inputs)), subtitles.srt if form == "srt" else subtitles.vtt
 
     one_stream = args.output in (None, "-") or args.output.lower().endswith(f".{form}")
-    if render and one_stream and len(inputs) > 1:
+    if one_stream and len(inputs) > 1:
         raise OptionError(f"subtitles for several inputs need a folder: -o DIR --format {form}")
-    if render and not one_stream and (several or is_folder(args.output)):
+    if not one_stream and (several or is_folder(args.output)):
         paths = _free_paths(args, inputs, f".{form}")
         results = Results(load(ASR, args.model, args), inputs, args)
         for _ in results.saved(paths, lambda transcript, path: path.write_text(render(transcript.words), "utf-8")):
@@ -38,14 +45,25 @@ def transcribe(args: Namespace) -> bool:
     check_free(args.output, args.overwrite, [*args.inputs, *(item.source for item in inputs)])
     results = Results(load(ASR, args.model, args), inputs, args)
     with writer(args.output) as write:
-        for source, transcript in results:
-            if form == "jsonl":
-                fields = {"error": str(transcript)} if isinstance(transcript, ZooError) else asdict(transcript)
-                write(json_line({"source": source, **fields}))
-            elif not isinstance(transcript, ZooError):
-                label = f"{one_line(source)}\t" if several else ""
-                write(render(transcript.words) if render else f"{label}{transcript.text}\n")
+        for _, transcript in results:
+            if not isinstance(transcript, ZooError):
+                write(render(transcript.words))
     return results.failed
+
+
+def identify(args: Namespace) -> bool:
+    def fields(result: Identification) -> dict[str, Any]:
+        row: dict[str, Any] = {"language": result.language, "probabilities": result.probabilities}
+        if args.embedding:
+            row["embedding"] = None if result.embedding is None else result.embedding.tolist()
+        return row
+
+    def line(result: Identification) -> str:
+        return f"{result.language}\t{result.probabilities[result.language]:.3f}" if result.language else ""
+
+    if args.embedding and chosen_format(args.format, args.output, ["jsonl"]) != "jsonl":
+        raise OptionError("--embedding needs --format jsonl")
+    return each_recording(args, lambda: load(LangID, args.model, args), {"languages": args.languages}, fields, line)
 
 
 def features(args: Namespace) -> bool:

@@ -2,7 +2,7 @@
 
 import os
 from argparse import Namespace
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from tqdm import tqdm
@@ -12,19 +12,22 @@ from ..errors import ManifestError, OptionError, ZooError
 from ..tasks import evaluation
 from ..tasks.asr import ASR
 from ..tasks.inputs import Input
+from ..tasks.langid import LangID
 from ..tasks.meaning_evaluation import References
 from ..tasks.nlu import NLU, Annotation
+from ..tasks.slu import Semantics
 from ..text import annotations
+from ..text.language_metrics import language_scores
 from ..text.meaning_metrics import Meaning
 from ..text.metrics import error_rates
 from ..text.normalize import NORMALIZERS
 from .output import check_free, chosen_format, json_line, writer
 from .results import Results, load, reported
-from .text_commands import load_cascade, nlu_options
+from .text_commands import load_understanding, nlu_options
 
 
 def evaluate(args: Namespace) -> bool:
-    scores, summary = (_transcripts if args.task == "asr" else _meanings)(args)
+    scores, summary = {"asr": _transcripts, "langid": _languages}.get(args.task, _meanings)(args)
     with writer(args.output) as write:
         write(json_line(scores) if chosen_format(args.format, args.output, ["jsonl"]) == "jsonl" else summary)
     return bool(scores["failed"])
@@ -51,6 +54,32 @@ def _transcripts(args: Namespace) -> tuple[dict[str, Any], str]:
         f"{scores.deletions} deleted, {scores.insertions} inserted\n"
         + (f"{failed} failed, scored as empty\n" if failed else "")
     )
+
+
+def _languages(args: Namespace) -> tuple[dict[str, Any], str]:
+    rows, codes = zip(*evaluation.language_references(args.manifest), strict=True)
+    check_free(args.output, args.overwrite, [args.manifest, args.predictions, *(str(row.audio) for row in rows)])
+    if args.predictions is not None:
+        outcomes: list[Any] = [reported(code) for code in evaluation.stored_languages(rows, args.predictions)]
+    else:
+        inputs = [Input(str(row.audio), row.audio) for row in rows]
+        results = Results(load(LangID, args.model, args), inputs, args, languages=args.languages)
+        outcomes = [result if isinstance(result, ZooError) else result.language for _, result in results]
+
+    failed = sum(isinstance(outcome, ZooError) for outcome in outcomes)
+    scores = language_scores(
+        [(a, b if isinstance(b, str) and b else None) for a, b in zip(codes, outcomes, strict=True)]
+    )
+    lines = [
+        f"Accuracy {scores['accuracy']:.2%}  mean over languages {scores['macro_accuracy']:.2%}",
+        f"{len(rows)} clips in {len(scores['languages'])} languages",
+        *(
+            f"{c['clips']} {c['reference']} taken for {c['predicted'] or 'no language'}"
+            for c in scores["confusions"][:5]
+        ),
+        *([f"{failed} failed, scored as wrong"] if failed else []),
+    ]
+    return {**scores, "failed": failed}, "\n".join(lines) + "\n"
 
 
 def _meanings(args: Namespace) -> tuple[dict[str, Any], str]:
@@ -83,16 +112,20 @@ def _understood(references: References, args: Namespace) -> list[tuple[annotatio
     if not any(map(os.path.exists, files)):
         raise ManifestError(f"{args.manifest}: none of its recordings, such as {files[0]}, is there; see --audio")
     check_free(args.output, args.overwrite, files)
-    results = Results(load_cascade(args), [Input(str(row.audio), row.audio) for row in rows], args, **nlu_options(args))
+    results = Results(
+        load_understanding(args), [Input(str(row.audio), row.audio) for row in rows], args, **nlu_options(args)
+    )
     return [
         (example, result if isinstance(result, ZooError) else _meaning(result))
         for example, (_, result) in zip(examples, results, strict=True)
     ]
 
 
-def _meaning(result: Annotation) -> Meaning:
-    # A transcript's tags line up with its own words, not with the reference's.
+def _meaning(result: Annotation | Semantics) -> Meaning:
     slots = [(slot.type, slot.value) for slot in result.slots]
+    if isinstance(result, Semantics):
+        return replace(annotations.meaning(result.intent, slots), scenario=result.scenario, action=result.action)
+    # A transcript's tags line up with its own words, not with the reference's.
     return annotations.meaning(result.intent, slots, None if result.words else result.tags, result.text)
 
 

@@ -10,9 +10,9 @@ from safetensors import SafetensorError
 from tqdm import tqdm
 
 from ..errors import ZooError, reason
-from ..tasks.inputs import Input
+from ..tasks.inputs import Input, expand, is_collection
 from ..tasks.task import Result
-from .output import replacing
+from .output import check_free, chosen_format, json_line, one_line, replacing, writer
 from .progress import progress_bar
 
 
@@ -24,6 +24,29 @@ def reported(outcome: Result) -> Result:
     if isinstance(outcome, ZooError):
         tqdm.write(f"zoo: {outcome}", sys.stderr)
     return outcome
+
+
+def each_recording(
+    args: Namespace,
+    task: Callable[[], Any],
+    options: dict[str, Any],
+    fields: Callable[[Any], dict[str, Any]],
+    line: Callable[[Any], str],
+) -> bool:
+    """Write a line of text or JSON for each recording, and say whether any failed."""
+    several = len(args.inputs) > 1 or is_collection(args.inputs[0])
+    inputs = list(expand(args.inputs))
+    check_free(args.output, args.overwrite, [*args.inputs, *(item.source for item in inputs)])
+    as_json = chosen_format(args.format, args.output, ["jsonl"]) == "jsonl"
+    results = Results(task(), inputs, args, **options)
+    with writer(args.output) as write:
+        for source, result in results:
+            if as_json:
+                row = {"error": str(result)} if isinstance(result, ZooError) else fields(result)
+                write(json_line({"source": source, **row}))
+            elif not isinstance(result, ZooError):
+                write((f"{one_line(source)}\t" if several else "") + f"{line(result)}\n")
+    return results.failed
 
 
 class Results:

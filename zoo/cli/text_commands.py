@@ -1,4 +1,4 @@
-"""The commands that run a T5. Each returns whether any input failed."""
+"""The commands that run a decoder. Each returns whether any input failed."""
 
 import io
 import sys
@@ -14,11 +14,11 @@ from ..errors import OptionError, ZooError
 from ..tasks.asr import ASR
 from ..tasks.cascade import Cascade
 from ..tasks.generator import Generation, Generator
-from ..tasks.inputs import expand, is_collection
 from ..tasks.nlu import NLU, Annotation
+from ..tasks.slu import SLU, Semantics
 from ..tasks.text_task import MAX_CHARACTERS
 from .output import check_free, chosen_format, json_line, one_line, writer
-from .results import Results, load, reported
+from .results import each_recording, load, reported
 
 
 def annotate(args: Namespace) -> bool:
@@ -35,25 +35,20 @@ def generate(args: Namespace) -> bool:
 
 
 def understand(args: Namespace) -> bool:
-    several = len(args.inputs) > 1 or is_collection(args.inputs[0])
-    inputs = list(expand(args.inputs))
-    check_free(args.output, args.overwrite, [*args.inputs, *(item.source for item in inputs)])
-    results = Results(load_cascade(args), inputs, args, **nlu_options(args))
-    with writer(args.output) as write:
-        for source, result in results:
-            if chosen_format(args.format, args.output, ["jsonl"]) == "jsonl":
-                fields = {"error": str(result)} if isinstance(result, ZooError) else _annotation_fields(result)
-                write(json_line({"source": source, **fields}))
-            elif not isinstance(result, ZooError):
-                write((f"{one_line(source)}\t" if several else "") + f"{result.text}\t{_annotation_line(result)}\n")
-    return results.failed
+    def line(result: Annotation | Semantics) -> str:
+        return (f"{result.text}\t" if isinstance(result, Annotation) else "") + _annotation_line(result)
+
+    return each_recording(args, lambda: load_understanding(args), nlu_options(args), _annotation_fields, line)
 
 
-def load_cascade(args: Namespace) -> Cascade:
+def load_understanding(args: Namespace) -> Cascade | SLU:
     if args.model is not None:
-        raise OptionError("--model is for end-to-end models, and none is implemented; give --asr and --nlu")
-    nlu = load(NLU, args.nlu, args)  # first, as it has no default
-    return Cascade(load(ASR, args.asr, args), nlu)
+        if args.asr or args.nlu:
+            raise OptionError("give either --model, for an end-to-end model, or --asr and --nlu")
+        return load(SLU, args.model, args)
+    if args.nlu is None:
+        raise OptionError("there is no default model for intent and slots; give --nlu, or an end-to-end --model")
+    return Cascade(load(ASR, args.asr, args), load(NLU, args.nlu, args))
 
 
 def nlu_options(args: Namespace) -> dict[str, Any]:
@@ -101,10 +96,10 @@ def _texts(arguments: Iterable[str]) -> Iterator[tuple[str, str]]:
             yield f"standard input, line {number}: ", line.removesuffix("\n")
 
 
-def _annotation_fields(annotation: Annotation) -> dict[str, Any]:
+def _annotation_fields(annotation: Annotation | Semantics) -> dict[str, Any]:
     return {name: value for name, value in asdict(annotation).items() if value or name not in ("truncated", "words")}
 
 
-def _annotation_line(annotation: Annotation) -> str:
+def _annotation_line(annotation: Annotation | Semantics) -> str:
     slots = " ".join(f"[{slot.type} : {slot.value}]" for slot in annotation.slots)
     return f"{annotation.intent or ''}\t{slots}".removesuffix("\t")

@@ -35,6 +35,10 @@ class Path:
             return Path(ids, score, constraint, self.draft[1:], self.slots, self.log_probs[1:])
         return Path(ids, score, constraint, (), self.slots[: len(self.ids)])
 
+    def next_log_probs(self) -> np.ndarray:
+        assert self.log_probs is not None
+        return self.log_probs[0]
+
     def guess(self, limit: int) -> tuple[int, ...]:
         draft: list[int] = []
         constraint = self.constraint

@@ -4,7 +4,7 @@ Beams are ranked, finished and stopped by the rules of the transformers library,
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
 
@@ -25,6 +25,7 @@ class Options:
     n_best: int = 1
     length_penalty: float = 1.0  # a score is the log-probability over length ** length_penalty
     temperature: float = 1.0  # divides the logits. Nothing is sampled, so it changes scores and beams only.
+    finished_compete: bool = False  # as in NeMo, a beam of better paths displaces a finished one; for no penalty
     rescue_beam: int = 0  # where a constraint overrules greedy search, start again with this beam; 0 to go on
     pass_size: int = 48  # a constraint's guesses fill a pass up to this many tokens, in all; 0 for no drafts
 
@@ -67,7 +68,7 @@ def search(
     memory: Tensor,
     memory_mask: Tensor,
     requests: Sequence[Request],
-    end: int,
+    end: int | Collection[int],
     options: Options,
     among: np.ndarray | None = None,
 ) -> list[list[Hypothesis]]:
@@ -75,7 +76,8 @@ def search(
 
     `among` has the ids, in rising order, that the logits stand for, if `decode` leaves out those never allowed.
     """
-    beams = [_Beam(request, end, options, among) for request in requests]
+    ends = end if isinstance(end, Collection) else [end]
+    beams = [_Beam(request, ends, options, among) for request in requests]
     scorer = Scorer(decode, memory, memory_mask, options.temperature, options.pass_size)
 
     active = beams
@@ -101,8 +103,8 @@ def search(
 class _Beam:
     """The search for one input."""
 
-    def __init__(self, request: Request, end: int, options: Options, among: np.ndarray | None) -> None:
-        self.end, self.options, self.among = end, options, among
+    def __init__(self, request: Request, ends: Collection[int], options: Options, among: np.ndarray | None) -> None:
+        self.ends, self.options, self.among = ends, options, among
         self.start, self.max_tokens = len(request.prompt), request.max_tokens
         self.paths = [Path(tuple(request.prompt), 0.0, request.constraint)]  # best first, and all of one length
         self.finished: list[Hypothesis] = []  # best first
@@ -110,38 +112,54 @@ class _Beam:
 
     def step(self) -> None:
         width, length = self.options.beam, len(self.paths[0].ids) + 1 - self.start
-        candidates = [(path.score + gain, path, token) for path in self.paths for gain, token in self._best(path)]
-        candidates.sort(key=lambda candidate: -candidate[0])
-
+        candidates = self._candidates()
         if width == 1 and self.options.rescue_beam and candidates:
             score, path, _ = candidates[0]
-            if path.log_probs is not None and score < path.score + float(path.log_probs[0].max()):
+            if score < path.score + float(path.next_log_probs().max()):
                 self.overruled, candidates = True, []
+        if self.options.finished_compete and len(candidates) >= width:
+            self.finished = [hypothesis for hypothesis in self.finished if hypothesis.score >= candidates[width - 1][0]]
 
         self.paths = []
         for rank, (score, path, token) in enumerate(candidates):
-            if token == self.end or length == self.max_tokens:
+            if token in self.ends or length == self.max_tokens:
                 if rank < width:
                     ids = (*path.ids[self.start :], token)
-                    self.finished.append(Hypothesis(ids, self._penalised(score, length), token != self.end))
+                    self.finished.append(Hypothesis(ids, self._penalised(score, length), token not in self.ends))
             elif len(self.paths) < width:
                 self.paths.append(path.then(token, score))
         self.finished = sorted(self.finished, key=lambda hypothesis: -hypothesis.score)[:width]
         self.paths = self._promising(length)
 
-    def _best(self, path: Path) -> Iterator[tuple[float, int]]:
-        """The likeliest next tokens with their log-probabilities: enough to fill the beam if one is the end."""
-        assert path.log_probs is not None
-        log_probs, ids = path.log_probs[0], self.among
-        if path.constraint is not None and (allowed := path.constraint.allowed()) is not None:
-            log_probs, ids = log_probs[allowed if ids is None else ids.searchsorted(allowed)], allowed
-        count = self.options.beam + 1
-        if len(log_probs) <= count:
-            best = np.arange(len(log_probs))
+    def _candidates(self) -> list[tuple[float, Path, int]]:
+        """The best paths one token on, with their scores: enough to fill the beam whichever of them end."""
+        allowed = [path.constraint.allowed() if path.constraint else None for path in self.paths]
+        rows = [self._log_probs(path, ids) for path, ids in zip(self.paths, allowed, strict=True)]
+        if self.options.beam == 1:
+            best, starts = np.array([rows[0].argmax()]), np.zeros(1, int)
+            scores = self.paths[0].score + rows[0][best].astype(float)
         else:
-            best = log_probs.argmax(keepdims=True) if count == 2 else np.sort(log_probs.argpartition(-count)[-count:])
-        tokens = best if ids is None else ids[best]
-        return (pair for pair in zip(log_probs[best].tolist(), tokens.tolist(), strict=True) if math.isfinite(pair[0]))
+            sizes = np.array([len(row) for row in rows])
+            every = np.concatenate(rows) + np.repeat([path.score for path in self.paths], sizes)
+            count, starts = min(self.options.beam * (1 + len(self.ends)), len(every)), sizes.cumsum() - sizes
+            best = np.sort(every.argpartition(-count)[-count:])
+            best = best[np.argsort(-every[best], kind="stable")]
+            scores = every[best]
+
+        parents = starts.searchsorted(best, "right") - 1
+        found = []
+        for score, parent, column in zip(
+            scores.tolist(), parents.tolist(), (best - starts[parents]).tolist(), strict=True
+        ):
+            ids = self.among if allowed[parent] is None else allowed[parent]
+            if math.isfinite(score):
+                found.append((score, self.paths[parent], column if ids is None else int(ids[column])))
+        return found
+
+    def _log_probs(self, path: Path, allowed: np.ndarray | None) -> np.ndarray:
+        if allowed is None:
+            return path.next_log_probs()
+        return path.next_log_probs()[allowed if self.among is None else self.among.searchsorted(allowed)]
 
     def _promising(self, length: int) -> list[Path]:
         """The paths that are worth another step."""

@@ -1,5 +1,5 @@
 """The architectures, one to a file, and the heads that fit any speech encoder."""
 
-from . import heads, hubert, t5
+from . import conformer, heads, hubert, t5, transformer
 
-__all__ = ["heads", "hubert", "t5"]
+__all__ = ["conformer", "heads", "hubert", "t5", "transformer"]

@@ -19,7 +19,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..errors import OptionError
 from ..layers import (
     Attention,
     Conv1d,
@@ -27,6 +26,8 @@ from ..layers import (
     UtteranceNorm,
     WeightNormConv1d,
     centre,
+    checked_layers,
+    checked_lengths,
     length_mask,
     random_spans,
 )
@@ -231,7 +232,7 @@ class Hubert(nn.Module):
         Layer 0 is the Transformer's input and layer n the output of `self.layers[n - 1]`, whatever
         else is chosen or dropped. None of them includes the closing norm of a pre-norm model.
         """
-        chosen = self.check_layers(range(len(self.layers) + 1) if layers is None else layers)
+        chosen = checked_layers(layers, len(self.layers))
 
         x, lengths = self.extractor(*self._prepare(waveform, lengths))  # [B, T, C]
         x = self.masking(self.projection(x), lengths)  # [B, T, D]
@@ -255,23 +256,10 @@ class Hubert(nn.Module):
     def extra_repr(self) -> str:
         return f"sample_rate={self.sample_rate}, normalize={self.config.normalize}"
 
-    def check_layers(self, layers: Iterable[int]) -> list[int]:
-        chosen = sorted(set(layers))
-        if not chosen or chosen[0] < 0 or chosen[-1] > len(self.layers):
-            raise OptionError(f"this model has layers 0 to {len(self.layers)}, not {chosen}")
-        return chosen
-
     def _prepare(self, waveform: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
         """[B, N] -> [B, N, 1], normalised, with silent padding, in the weights' precision."""
-        if waveform.ndim != 2 or not waveform.is_floating_point():
-            raise ValueError(f"expected floats of shape [batch, samples], not {waveform.dtype} {list(waveform.shape)}")
-        batch, samples = waveform.shape
-        lengths = torch.full((batch,), samples) if lengths is None else torch.as_tensor(lengths)
-        if lengths.shape != (batch,) or lengths.is_floating_point():
-            raise ValueError(f"expected {batch} counts of samples, not {lengths.dtype} {list(lengths.shape)}")
-        lengths = lengths.to(waveform.device).clamp(max=samples)
-
-        x = waveform.masked_fill(~length_mask(lengths, samples), 0)[:, :, None]
+        lengths = checked_lengths(waveform, lengths)
+        x = waveform.masked_fill(~length_mask(lengths, waveform.shape[1]), 0)[:, :, None]
         if self.config.normalize:
             x, variance = centre(x, lengths)
             x = x * torch.rsqrt(variance + 1e-7)

@@ -9,14 +9,9 @@ from torch import Tensor, nn
 from .. import checkpoint, runtime
 from ..audio.windows import Windowing, join
 from ..decoding import ctc
-from ..errors import CheckpointError, ZooError
-from ..layers import centre
+from ..errors import ZooError
 from ..models.heads import CTC
-from ..models.hubert import Hubert
-from .task import SpeechTask
-
-# A model normalises its input, so it would hear letters in rounding noise. This is one step of 16-bit audio.
-SILENCE = 2.0**-15
+from .task import SpeechTask, is_silent, load_model
 
 
 class ASR(SpeechTask[ctc.Transcript]):
@@ -38,20 +33,15 @@ class ASR(SpeechTask[ctc.Transcript]):
         device: str | torch.device = "auto",
         precision: str = "float32",
     ) -> "ASR":
-        """Load the default model, or a catalog name, Hub id or folder, and pack it for inference."""
-        loaded = checkpoint.load(
-            checkpoint.DEFAULT_MODEL if model is None else model, device=device, precision=precision
-        )
-        if not isinstance(loaded, CTC):
-            kind = "an encoder with no CTC head, so it gives features but no text"
-            raise CheckpointError(f"{model}: is {kind if isinstance(loaded, Hubert) else 'not a speech model'}")
-        return cls(runtime.pack(loaded))
+        """Load the default model, or a catalog name, Hub id, folder or .nemo file, and pack it for inference."""
+        name = checkpoint.DEFAULT_MODEL if model is None else model
+        return cls(runtime.pack(load_model(name, CTC, "transcription", device, precision)))
 
     def _forward(self, waveform: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         logits, frames = self.model(waveform, lengths)
-        silent = centre(waveform[:, :, None], lengths)[1] < SILENCE**2  # [B, 1, 1]
+        silent = is_silent(waveform, lengths)[:, None, None]
         is_blank = torch.arange(logits.shape[-1], device=logits.device) == self.model.vocabulary.blank
         return logits.masked_fill(silent & ~is_blank, -torch.inf), frames
 
-    def _result(self, windows: Iterator[tuple[int, Tensor]]) -> ctc.Transcript:
+    def _result(self, name: str, windows: Iterator[tuple[int, Tensor]]) -> ctc.Transcript:
         return ctc.greedy(join(windows, ctc.seam), self.model.vocabulary, self.frame_seconds)

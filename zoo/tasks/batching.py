@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ..audio import Audio, name_of, stream
-from ..audio.windows import Windowing
+from ..audio.windows import TooLong, Windowing
 from ..errors import AudioError
 
 Forward = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -44,12 +44,12 @@ class Batcher:
 
     def run(
         self, forward: Forward, inputs: Iterable[Audio], sample_rate: int | None
-    ) -> Iterator[Iterator[tuple[int, Tensor]]]:
-        """For each input in turn, its windows' first frames and outputs. A bad one raises when iterated."""
+    ) -> Iterator[tuple[str, Iterator[tuple[int, Tensor]]]]:
+        """For each input in turn, its name, and its windows' first frames and outputs. A bad one's raise."""
         pools = self._pools(self._windows(inputs, sample_rate))
         finished = (window for pool in pools for window in self._finish(forward, pool))
-        for _, windows in groupby(finished, lambda window: window.recording):
-            yield map(_outcome, windows)
+        for (_, name), windows in groupby(finished, lambda window: (window.recording, window.name)):
+            yield name, map(_outcome, windows)
 
     def _windows(self, inputs: Iterable[Audio], sample_rate: int | None) -> Iterator[Window]:
         for recording, audio in enumerate(inputs):
@@ -59,6 +59,8 @@ class Batcher:
                     yield Window(recording, name_of(audio), frame, samples)
             except AudioError as error:
                 yield Window(recording, name_of(audio), error=error)
+            except TooLong as error:
+                yield Window(recording, name_of(audio), error=AudioError(f"{name_of(audio)}: {error}"))
 
     def _pools(self, windows: Iterable[Window]) -> Iterator[list[Window]]:
         pool, samples = [], 0

@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
@@ -16,6 +16,7 @@ Prediction = TypeVar("Prediction")
 
 # These come before `text`, which is the reference where a file has both.
 PREDICTION_FIELDS = ("pred_text", "prediction", "hypothesis", "hyp")
+LANGUAGE_FIELDS = ("lang", "language", "label", "locale")
 
 
 def references(path: str) -> list[Row]:
@@ -29,18 +30,36 @@ def references(path: str) -> list[Row]:
     return rows
 
 
+def language_references(path: str) -> list[tuple[Row, str]]:
+    rows = list(_good_rows(path))
+    for row in rows:
+        if not _language(row, LANGUAGE_FIELDS):
+            raise ManifestError(f"{row.where}: has no language in any of {', '.join(LANGUAGE_FIELDS)}")
+    return [(row, str(_language(row, LANGUAGE_FIELDS))) for row in rows]
+
+
 def stored_predictions(rows: Sequence[Row], path: str) -> Iterator[str | ManifestError]:
     """For each reference, the text that a file of predictions has for the same recording."""
+    return _stored(
+        rows, path, lambda row: next((row.fields[f] for f in PREDICTION_FIELDS if f in row.fields), row.text)
+    )
 
-    def predictions() -> Iterator[tuple[Row, str]]:
-        for row in _good_rows(path):
-            text = next((row.fields[field] for field in PREDICTION_FIELDS if field in row.fields), row.text)
-            if isinstance(text, str):
-                yield row, text
 
-    for row, texts in zip(rows, by_recording(rows, predictions()), strict=True):
-        problem = "has different predictions" if texts else "has no prediction"
-        yield next(iter(texts)) if len(texts) == 1 else ManifestError(f"{row.audio}: {problem} in {path}")
+def stored_languages(rows: Sequence[Row], path: str) -> Iterator[str | ManifestError]:
+    """The same for languages, where an empty string is the answer to silence."""
+    fields = (*(f"pred_{field}" for field in LANGUAGE_FIELDS), "prediction", "language", *LANGUAGE_FIELDS)
+    return _stored(rows, path, lambda row: None if row.fields.get("error") else _language(row, fields))
+
+
+def _language(row: Row, fields: Sequence[str]) -> str | None:
+    return next((str(row.fields[field] or "").strip() for field in fields if field in row.fields), None)
+
+
+def _stored(rows: Sequence[Row], path: str, prediction: Callable[[Row], object]) -> Iterator[str | ManifestError]:
+    predictions = ((row, value) for row in _good_rows(path) if isinstance(value := prediction(row), str))
+    for row, found in zip(rows, by_recording(rows, predictions), strict=True):
+        problem = "has different predictions" if found else "has no prediction"
+        yield next(iter(found)) if len(found) == 1 else ManifestError(f"{row.audio}: {problem} in {path}")
 
 
 def by_recording(rows: Iterable[Row], predictions: Iterable[tuple[Row, Prediction]]) -> Iterator[set[Prediction]]:

@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from .. import checkpoint, runtime
 from ..audio.windows import join
 from ..errors import ZooError
-from ..models.heads import CTC
+from ..layers import checked_layers
+from ..models.conformer import Conformer
+from ..models.heads import Head
 from ..models.hubert import Hubert
 from .task import SpeechTask
 
@@ -17,13 +19,13 @@ from .task import SpeechTask
 class Features(SpeechTask[dict[str, Tensor]]):
     """Gives `{"layer_6": [T, D], ...}` for the chosen layers, or else the encoder's `{"output": [T, D]}`."""
 
-    model: Hubert
+    model: Hubert | Conformer
 
     def __init__(self, model: nn.Module, layers: Iterable[int] | None = None) -> None:
-        encoder = model.encoder if isinstance(model, CTC) else model
-        if not isinstance(encoder, Hubert):
+        encoder = model.encoder if isinstance(model, Head) else model
+        if not isinstance(encoder, Hubert | Conformer):
             raise ZooError(f"Features needs a speech encoder, not {type(encoder).__name__}")
-        self.layers = None if layers is None else encoder.check_layers(layers)
+        self.layers = None if layers is None else checked_layers(layers, len(encoder.layers))
         super().__init__(encoder, encoder)
 
     @classmethod
@@ -35,7 +37,7 @@ class Features(SpeechTask[dict[str, Tensor]]):
         device: str | torch.device = "auto",
         precision: str = "float32",
     ) -> "Features":
-        """Load the default model, or a catalog name, Hub id or folder, and pack it for inference."""
+        """Load the default model, or a catalog name, Hub id, folder or .nemo file, and pack it for inference."""
         loaded = checkpoint.load(
             checkpoint.DEFAULT_MODEL if model is None else model, device=device, precision=precision
         )
@@ -48,7 +50,7 @@ class Features(SpeechTask[dict[str, Tensor]]):
         states, frames = self.model.hidden_states(waveform, lengths, layers=self.layers)
         return torch.stack([states[number] for number in self.layers], 2), frames  # [B, T, layers, D]
 
-    def _result(self, windows: Iterator[tuple[int, Tensor]]) -> dict[str, Tensor]:
+    def _result(self, name: str, windows: Iterator[tuple[int, Tensor]]) -> dict[str, Tensor]:
         names = ["output"] if self.layers is None else [f"layer_{number}" for number in self.layers]
         chunks = list(join(windows))
-        return {name: torch.cat([chunk[:, index] for chunk in chunks]) for index, name in enumerate(names)}
+        return {key: torch.cat([chunk[:, index] for chunk in chunks]) for index, key in enumerate(names)}

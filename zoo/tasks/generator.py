@@ -8,11 +8,11 @@ from functools import partial
 
 import torch
 
-from .. import checkpoint, runtime
+from .. import runtime
 from ..decoding.constraint import Quoting
 from ..decoding.search import Hypothesis, Options, Request
 from ..errors import TextError
-from .text_task import Job, TextTask, checked_t5, checked_text, quoted
+from .text_task import Job, TextTask, checked_text, load_t5, quoted
 
 DEFAULT_MODEL = "google/flan-t5-base"
 
@@ -42,8 +42,7 @@ class Generator(TextTask[Generation]):
         precision: str = "float32",
     ) -> "Generator":
         """Load the default model, or a catalog name, Hub id or folder, and pack it for inference."""
-        loaded = checkpoint.load(DEFAULT_MODEL if model is None else model, device=device, precision=precision)
-        return cls(runtime.pack(checked_t5(loaded, model)))
+        return cls(runtime.pack(load_t5(DEFAULT_MODEL if model is None else model, "generation", device, precision)))
 
     def each(
         self,

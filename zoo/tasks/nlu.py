@@ -9,13 +9,13 @@ from functools import partial
 import torch
 from torch import nn
 
-from .. import checkpoint, runtime
+from .. import runtime
 from ..decoding.ctc import Transcript, Word
 from ..decoding.search import Hypothesis, Options, Request
 from ..decoding.tags import LabelGrammar, OpenGrammar
-from ..errors import CheckpointError, OptionError, TextError, ZooError
+from ..errors import CheckpointError, TextError, ZooError
 from ..tagging import OUTSIDE, Part, fitted, runs
-from .text_task import Job, TextTask, checked_t5, checked_text, quoted
+from .text_task import Job, TextTask, checked_text, load_t5, quoted
 
 MAX_WORDS = 500
 # A model that miscounts shows it only at the end, where forcing the count would cost the intent.
@@ -68,9 +68,7 @@ class NLU(TextTask[Annotation]):
         precision: str = "float32",
     ) -> "NLU":
         """Load a catalog name, Hub id or folder, and pack it for inference."""
-        if model is None:
-            raise OptionError("there is no default model for intent and slots; name a T5 that was trained to tag")
-        loaded = checked_t5(checkpoint.load(model, device=device, precision=precision), model)
+        loaded = load_t5(model, "tagging", device, precision)
         # With a label set, only a few rows of the output layer are read.
         runtime.pack(loaded, leave=[loaded.output] if loaded.tagging.intents else [])
         try:

@@ -9,13 +9,26 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .. import checkpoint
 from ..audio import Audio
 from ..audio.windows import Windowing
-from ..errors import AudioError, InputError, OptionError
-from ..models.heads import SpeechEncoder
-from .batching import Batcher
+from ..errors import AudioError, CheckpointError, InputError, OptionError
+from ..layers import centre
+from ..models.heads import CTC, Classifier, Seq2Seq, SpeechEncoder
+from ..models.t5 import T5
+from .batching import Batcher, Forward
 
 Result = TypeVar("Result")
+Model = TypeVar("Model", bound=nn.Module)
+
+SILENCE = 2.0**-15  # one step of 16-bit audio
+MIN_SECONDS = 0.2
+KINDS: dict[type, str] = {
+    CTC: "a speech model with a CTC head",
+    Classifier: "a speech model with a classifier",
+    Seq2Seq: "a speech model with a decoder",
+    T5: "a T5",
+}
 
 
 class AudioCalls(Generic[Result]):
@@ -46,6 +59,7 @@ class SpeechTask(AudioCalls[Result]):
     """A subclass says what to compute for a batch, and how a recording's windows make its result."""
 
     windowing = Windowing()
+    min_fill = 0.97  # on a CPU, how long a clip must be to join a batch, as a share of its longest
 
     def __init__(self, model: nn.Module, encoder: SpeechEncoder) -> None:
         self.model = model
@@ -56,7 +70,7 @@ class SpeechTask(AudioCalls[Result]):
         """[B, N] and [B] -> [B, T, ...] and [B]."""
         raise NotImplementedError
 
-    def _result(self, windows: Iterator[tuple[int, Tensor]]) -> Result:
+    def _result(self, name: str, windows: Iterator[tuple[int, Tensor]]) -> Result:
         raise NotImplementedError
 
     def each(
@@ -68,21 +82,55 @@ class SpeechTask(AudioCalls[Result]):
         progress: Callable[[float], object] = lambda seconds: None,
     ) -> Iterator[Result | AudioError]:
         """A result or an error for each input, in order, in bounded memory however many there are."""
+        return self._run(inputs, self._forward, self._result, sample_rate, batch_size, progress)
+
+    def _run(
+        self,
+        inputs: Iterable[Audio],
+        forward: Forward,
+        result: Callable[[str, Iterator[tuple[int, Tensor]]], Result],
+        sample_rate: int | None,
+        batch_size: int | None,
+        progress: Callable[[float], object],
+    ) -> Iterator[Result | AudioError]:
         check_call(inputs, batch_size)
         device = next(self.model.parameters()).device
         # A CPU is at full speed from a few seconds of audio on, and pays for all padding. A GPU wants much more.
-        seconds, min_fill = (30, 0.97) if device.type == "cpu" else (120, 0.5)
+        seconds, min_fill = (30, self.min_fill) if device.type == "cpu" else (120, 0.5)
         batcher = Batcher(self.sample_rate, self.hop, self.windowing, seconds, batch_size, min_fill, progress)
 
-        def forward(waveform: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        def on_device(waveform: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
             with torch.no_grad(), evaluating(self.model):
-                return self._forward(waveform.to(device), lengths.to(device))
+                return forward(waveform.to(device), lengths.to(device))
 
-        for windows in batcher.run(forward, inputs, sample_rate):
+        for name, windows in batcher.run(on_device, inputs, sample_rate):
             try:
-                yield self._result(windows)
+                yield result(name, windows)
             except AudioError as error:
                 yield error
+
+
+def load_model(
+    name: str | os.PathLike[str] | None, kind: type[Model], purpose: str, device: str | torch.device, precision: str
+) -> Model:
+    """Load a model, and insist on the kind that a task needs."""
+    if name is None:
+        raise OptionError(f"there is no default model for {purpose}; name one")
+    model = checkpoint.load(name, device=device, precision=precision)
+    if not isinstance(model, kind):
+        found = KINDS.get(type(model), "a speech encoder with no CTC head or any other")
+        raise CheckpointError(f"{name}: is {found}, and {purpose} needs {KINDS[kind]}")
+    return model
+
+
+def is_silent(waveform: Tensor, lengths: Tensor) -> Tensor:
+    """[B]. A model normalises its input, so it would hear speech in rounding noise."""
+    return centre(waveform[:, :, None], lengths)[1][:, 0, 0] < SILENCE**2
+
+
+def is_audible(waveform: Tensor, lengths: Tensor, sample_rate: int) -> Tensor:
+    """[B]: whether there is enough to have a language or an intent."""
+    return (lengths >= round(MIN_SECONDS * sample_rate)) & ~is_silent(waveform, lengths)
 
 
 def check_call(inputs: object, batch_size: int | None) -> None:

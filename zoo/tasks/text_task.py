@@ -1,5 +1,6 @@
 """What every task on text shares: calls on one text or many, and the path from ids through the search."""
 
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from ..errors import CheckpointError, TextError, ZooError
 from ..layers import length_mask
 from ..models.t5 import T5
 from ..tokenizer import Tokenizer
-from .task import check_call, evaluating, is_single, one_or_all
+from .task import check_call, evaluating, is_single, load_model, one_or_all
 
 Result = TypeVar("Result")
 
@@ -134,9 +135,8 @@ def _encode(model: T5, sources: list[Tensor]) -> tuple[Tensor, Tensor]:
     return pad_sequence(memories, batch_first=True), length_mask(lengths, len(sources[0]))
 
 
-def checked_t5(model: nn.Module, name: object) -> T5:
-    if not isinstance(model, T5):
-        raise CheckpointError(f"{name}: is a speech model, and text needs a T5")
+def load_t5(name: str | os.PathLike[str] | None, purpose: str, device: str | torch.device, precision: str) -> T5:
+    model = load_model(name, T5, purpose, device, precision)
     if model.tokenizer is None:
         raise CheckpointError(f"{name}: has no spiece.model or tokenizer.json; save the tokenizer beside the model")
     return model

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from .. import semantics
 from ..errors import ManifestError, reason
 from ..tagging import OUTSIDE, runs
 from . import manifest
@@ -71,12 +72,17 @@ def _prediction(fields: dict[str, Any]) -> dict[str, Any]:
     if own := {name.removeprefix("pred_"): value for name, value in fields.items() if name.startswith("pred_")}:
         return own if "text" in own else own | texts
     if "intent" in fields and fields.keys() & {"slots", "tags"}:
-        return {name: fields.get(name) for name in ("intent", "slots", "tags")} | texts
+        in_step = fields["intent"] == f"{fields.get('scenario')}_{fields.get('action')}"
+        parts = ("scenario", "action") if in_step else ()
+        return {name: fields.get(name) for name in ("intent", "slots", "tags", *parts)} | texts
     return fields
 
 
 def _labels(fields: dict[str, Any]) -> tuple[str | None, Meaning]:
     text, annotated = _string(fields, TEXT_FIELDS), _string(fields, BRACKET_FIELDS)
+    if text and text.startswith("{'scenario'") and not fields.keys() & {"intent", "scenario"}:  # NeMo's SLU manifests
+        *labels, slots = semantics.parse(text)
+        return None, replace(meaning("_".join(labels), slots), scenario=labels[0], action=labels[1])
     scenario, action = _string(fields, ("scenario_str", "scenario")), _string(fields, ("action",))
     # SLURP's own `intent` is sometimes out of step with these two, which its scorer uses.
     intent = f"{scenario}_{action}" if scenario and action else _string(fields, INTENT_FIELDS)

@@ -12,6 +12,12 @@ from .reading import check_allowed
 CONVERTERS = {"hubert": hubert.convert, "wav2vec2": hubert.convert, "t5": t5.convert, "mt5": t5.convert}
 
 
+def has_known_config(folder: Path) -> bool:
+    """Whether config.json is ours, or that of an architecture that is converted here."""
+    config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+    return "format_version" in config or config.get("model_type") in list(CONVERTERS)
+
+
 def convert(folder: Path) -> nn.Module:
     config = read_json(where := folder / "config.json")
     if not config.get("model_type"):

@@ -12,8 +12,8 @@ from ...errors import CheckpointError
 from ...models.heads import CTC, CTCConfig
 from ...models.hubert import Hubert, HubertConfig
 from ...vocabulary import Vocabulary
-from ..files import assign_weights, check_tensors, make_config, read_json, some
-from .reading import added_tokens, check_options, look_up, optional_json, read_weights, translate
+from ..files import assign_weights, check_tensors, look_up, make_config, read_json, some
+from .reading import added_tokens, check_options, optional_json, read_weights, translate
 
 # Our field: their option. Where a config leaves one out, their default and ours agree.
 OPTIONS = {

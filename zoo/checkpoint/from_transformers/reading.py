@@ -93,14 +93,6 @@ def optional_json(path: Path, allowed: Allowed) -> dict[str, Any]:
     return content
 
 
-def look_up(ours: str, table: Mapping[str, str]) -> str:
-    """Their name for a tensor, from a table of tensors and modules in which # stands for a layer's index."""
-    index = re.search(r"\d+|$", ours)[0]  # type: ignore[index]
-    pattern = re.sub(r"\d+", "#", ours)
-    module, _, tensor = pattern.rpartition(".")
-    return (table.get(pattern) or f"{table[module]}.{tensor}").replace("#", index)
-
-
 def added_tokens(settings: dict[str, Any], folder: Path) -> dict[str, int]:
     """Newer releases list them in the tokenizer's config, and then ignore their own file."""
     listed = {token["content"]: int(index) for index, token in settings.get("added_tokens_decoder", {}).items()}

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from ...models.t5 import T5, T5Config
 from ...tagging import Tagging
-from ..files import TAGGING, assign_weights, check_tensors, make_config, stored_weights
-from .reading import check_options, look_up, optional_json, read_weights, translate
+from ..files import TAGGING, assign_weights, check_tensors, look_up, make_config, stored_weights
+from .reading import check_options, optional_json, read_weights, translate
 from .tokenizer import read_tokenizer
 
 # Our field: their option.

@@ -1,0 +1,38 @@
+"""Intent and slots as one string, in the form that NeMo's SLU models write: Python's `str` of a dictionary.
+
+{'scenario': 'alarm', 'action': 'set', 'entities': [{'type': 'time', 'filler': 'five am'}]}
+"""
+
+import json
+import re
+from collections.abc import Iterable
+from typing import Any
+
+UNKNOWN = "none"  # NeMo's value for what does not parse
+_STRING = re.compile(r"""'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)\"""")
+
+
+def flatten(scenario: str, action: str, slots: Iterable[tuple[str, str]]) -> str:
+    entities = [{"type": kind, "filler": value} for kind, value in slots]
+    return str({"scenario": scenario, "action": action, "entities": entities})
+
+
+def parse(text: str) -> tuple[str, str, list[tuple[str, str]]]:
+    """The scenario, the action, and each slot's type and value. Some models write | for every comma."""
+
+    def as_json(string: re.Match[str]) -> str:
+        return json.dumps(re.sub(r"""\\(['"\\])""", r"\1", string[1] or string[2] or ""))
+
+    try:
+        content = json.loads(_STRING.sub(as_json, text.replace("|", ",")))
+    except (ValueError, RecursionError):
+        content = None
+    entities = content.get("entities") if isinstance(content, dict) else None
+    listed = [entity for entity in entities if isinstance(entity, dict)] if isinstance(entities, list) else []
+    slots = [(_field(entity, "type"), _field(entity, "filler")) for entity in listed]
+    return _field(content, "scenario"), _field(content, "action"), slots
+
+
+def _field(content: Any, name: str) -> str:
+    value = content.get(name) if isinstance(content, dict) else None
+    return value if isinstance(value, str) else UNKNOWN
