@@ -83,7 +83,8 @@ def test_the_oracles_greedy_and_beam_ids(name, clip):
         assert searched(slu.model, zoo.audio.read(nemo_clip(name, clip)), beam) == expected["ids"]
         assert slu(nemo_clip(name, clip), beam=beam, unconstrained=True).raw == expected["text"]
         valid = slu(nemo_clip(name, clip), beam=beam).raw
-        assert valid == expected["text"] or ("'entities'" in valid and "'entitities'" in expected["text"])
+        assert "'entities': [" in valid and valid.endswith("]}")
+        assert valid == expected["text"] or "'entities': [" not in expected["text"]  # some of NeMo's are broken
     for case in facts["tokenizer_cases"]:
         assert slu.model.tokenizer.encode(case["text"]) == case["ids"]
 

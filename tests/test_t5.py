@@ -72,8 +72,11 @@ def test_attention_weights_include_the_position_bias_and_the_masks(t5):
 @pytest.mark.parametrize("change", ["weight", "repacked", "hook", "bias", "copy"])
 @torch.no_grad()
 def test_a_change_to_a_packed_projection_takes_effect_in_a_step(t5, change):
-    packed, source, start = zoo.runtime.pack(copy.deepcopy(t5)), SOURCE.expand(5, -1), TARGET[:, :1].expand(5, -1)
-    assert_close(packed(source, start), t5(source, start))
+    def step(model):
+        return model.decode(TARGET[:, :1].expand(5, -1), *model.encode(SOURCE.expand(5, -1)), zoo.Cache())
+
+    packed = zoo.runtime.pack(copy.deepcopy(t5))
+    assert_close(step(packed), step(t5))
     packed = copy.deepcopy(packed) if change == "copy" else packed
     for model in (t5, packed):
         attention = model.decoder.layers[0].attention
@@ -85,7 +88,7 @@ def test_a_change_to_a_packed_projection_takes_effect_in_a_step(t5, change):
             attention.value.weight.neg_()
     if change in ("repacked", "bias"):
         zoo.runtime.pack(packed)
-    assert_close(packed(source, start), t5(source, start))
+    assert_close(step(packed), step(t5))
 
 
 def test_mt5_base_has_the_published_size():

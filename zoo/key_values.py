@@ -42,9 +42,9 @@ class KeyValues:
 
     def keep_slots(self, slots: Tensor) -> None:
         """Keep these slots of each row, [B, S']."""
-        rows = torch.arange(len(slots))[:, None]
         for filled in self.read():
-            filled[:, :, : slots.shape[1]] = filled[rows, :, slots].transpose(1, 2)
+            for row, kept in zip(filled, slots.to(filled.device), strict=True):
+                row[:, : len(kept)] = row.index_select(1, kept)
         self.size = slots.shape[1]
 
 

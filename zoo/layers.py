@@ -157,7 +157,7 @@ class Attention(nn.Module):
     def context(self, x: Tensor, mask: Tensor, memory: Tensor | None, cache: KeyValues | None) -> Tensor:
         """What the heads find, side by side: [B, T, H * d]."""
         if memory is None:
-            query, key, value = self.project(x)  # each [B, H, T, d]
+            query, key, value = self.project(x, step=cache is not None)  # each [B, H, T, d]
             if cache is not None:
                 key, value = cache.append(key, value)
         else:
@@ -168,7 +168,8 @@ class Attention(nn.Module):
         found = self.attend(query, key, value, mask[:, None, None] if mask.ndim == 2 else mask)  # [B, H, T, d]
         return found.transpose(1, 2).flatten(2)
 
-    def project(self, x: Tensor) -> tuple[Tensor, ...]:
+    def project(self, x: Tensor, step: bool = False) -> tuple[Tensor, ...]:
+        """Queries, keys and values. `step` tells a faster stand-in that x is one step of a search."""
         return tuple(self._split(linear(x)) for linear in (self.query, self.key, self.value))
 
     def _split(self, x: Tensor) -> Tensor:

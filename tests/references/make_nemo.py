@@ -39,6 +39,7 @@ def large(layers):
 
 def ctc(config, letters=None):
     decoder = {"_target_": MODULES + "ConvASRDecoder", "feat_in": config["encoder"]["d_model"], "num_classes": -1}
+    config = config | {"validation_ds": {"manifest_filepath": None, "sample_rate": 16_000, "defer_setup": True}}
     if letters:
         return models.EncDecCTCModel, config | {"labels": letters, "decoder": decoder | {"vocabulary": letters}}
     return models.EncDecCTCModelBPE, config | {

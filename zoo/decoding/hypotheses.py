@@ -74,12 +74,12 @@ class Scorer:
                 spans.append((path, row, start, len(rows[row])))
 
         past, width = self.cache.size, max(map(len, rows))
-        mask = np.zeros((len(rows), width, past + width), bool)
+        mask, slots = np.zeros((len(rows), width, past + width), bool), np.arange(past, past + width)
         mask[:, :, past:] = np.eye(width, dtype=bool)  # padding sees only itself
         for path, row, start, end in spans:
-            mask[row, start:end, path.slots] = True
-            mask[row, start:end, past + start : past + end] = np.tri(end - start, dtype=bool)
-            path.slots = np.concatenate([path.slots, np.arange(past + start, past + end)])
+            path.slots = np.concatenate([path.slots, slots[start:end]])
+            for place in range(start, end):
+                mask[row, place][path.slots[: len(path.slots) - (end - place)]] = True
 
         device = self.memory.device
         ids = torch.tensor([row + [0] * (width - len(row)) for row in rows], device=device)
@@ -89,12 +89,12 @@ class Scorer:
             path.log_probs = log_probs[row, end - len(path.draft) - 1 : end]
 
     def _free_slots(self, beams: Sequence[Sequence[Path]]) -> None:
-        """Once most slots belong to abandoned paths and drafts, close up the others."""
-        if self.cache.size < max(64, 2 * max(len(beam[0].slots) for beam in beams)):
+        """Once a third of the slots belong to abandoned paths and drafts, close up the others."""
+        if self.cache.size < max(64, 1.5 * max(len(beam[0].slots) for beam in beams)):
             return
-        used = [np.unique(np.concatenate([path.slots for path in beam])) for beam in beams]
+        used = [np.bincount(np.concatenate([path.slots for path in beam])).nonzero()[0] for beam in beams]
         size = max(map(len, used))
-        if 2 * size <= self.cache.size:
+        if 1.5 * size <= self.cache.size:
             self.cache.keep_slots(torch.from_numpy(np.stack([np.resize(slots, size) for slots in used])))
             for beam, slots in zip(beams, used, strict=True):
                 for path in beam:

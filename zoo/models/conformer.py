@@ -147,7 +147,7 @@ class Subsampling(nn.Module):
         x = F.pad(x, (0, 0, 0, -x.shape[1] % self.pad_to))[..., None].permute(0, 3, 1, 2)  # [B, 1, F, mels]
         for conv in self.convs:
             kept, lengths, x = (kept + 1) // 2, (lengths + 1) // 2, conv(x)  # [B, C, F / 2, mels / 2]
-            x = x.relu() * length_mask(kept, x.shape[2])[:, None, :, None]
+            x = (x * length_mask(kept, x.shape[2])[:, None, :, None]).relu_()
         return self.linear(x.transpose(1, 2).flatten(2)), lengths
 
 

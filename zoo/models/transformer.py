@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..key_values import Cache, KeyValues, causal_mask
@@ -104,7 +105,8 @@ class TransformerDecoder(nn.Module):
             if mask.shape[-1] > len(self.positions):
                 raise ValueError(f"this decoder takes {len(self.positions)} tokens, not {mask.shape[-1]}")
         # A token sees just its own past and itself, so counting what it sees gives its position.
-        x = self.dropout(self.embedding_norm(self.embedding(ids) + self.positions[mask.sum(-1) - 1]))
+        x = self.embedding(ids) + F.embedding(mask.sum(-1) - 1, self.positions)
+        x = self.dropout(self.embedding_norm(x))
         for number, layer in enumerate(self.layers):
             caches = () if cache is None else (cache.own[number], cache.memory[number])
             x = layer(x, mask[:, None], memory, memory_mask, *caches)

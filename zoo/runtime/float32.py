@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..layers import Conv1d, DotProduct, FeedForward, WeightNormConv1d
+from ..layers import Attention, Conv1d, DotProduct, FeedForward, WeightNormConv1d
 from ..models.t5 import T5Attention
 from . import onednn
 from .twin import Packed, Twin, untouched
@@ -106,34 +106,39 @@ class FourierConv1d(Packed, WeightNormConv1d):
 
 
 class FusedFeedForward(Twin, FeedForward):
-    """Applies the GELU while the product is still in registers."""
+    """Applies the activation while the product is still in registers."""
 
     def infer(self, x: Tensor) -> Tensor:
-        if not isinstance(self.up, PackedLinear) or not untouched([self.up, self.activation], (nn.Linear, nn.GELU)):
+        up, activation = self.up, self.activation
+        if not isinstance(up, PackedLinear) or not (
+            untouched([up], (nn.Linear,)) and untouched([activation], onednn.ACTIVATIONS)
+        ):
             return FeedForward.forward(self, x)
-        return self.down(self.dropout(onednn.linear_gelu(x, self.up.operand(), self.up.bias)))
+        return self.down(self.dropout(onednn.linear_then(type(activation), x, up.operand(), up.bias)))
 
 
-class JointProjections(Twin, T5Attention):
-    """Queries, keys and values from one product, in steps of one token, where each call's fixed cost counts.
+class JointProjections(Twin):
+    """Queries, keys and values from one product, in a decoder's steps, where each call's fixed cost counts.
 
-    The joint weight is a copy. It is made at the first such step, and serves while none of the three is reached for.
+    The joint weight is a copy. It is made at the first step, and serves while none of the three is reached for.
     """
 
     joint: tuple[list[Tensor], Tensor] | None = None
+    heads: int
 
-    forward = T5Attention.forward
-
-    def project(self, x: Tensor) -> tuple[Tensor, ...]:
-        layers, joint = (self.query, self.key, self.value), self.joint
+    def project(self, x: Tensor, step: bool = False) -> tuple[Tensor, ...]:
+        layers: list[Any] = [self.query, self.key, self.value]
         parts: list[Any] = [vars(layer).get("packed") for layer in layers]
-        if x.shape[1] > 1 or not self.applies(x) or not untouched(layers, (nn.Linear,)):
-            return T5Attention.project(self, x)
-        if any(part is None or layer.bias is not None for part, layer in zip(parts, layers, strict=True)):
-            return T5Attention.project(self, x)
+        joint = self.joint
+        if not step or not self.applies(x) or not untouched(layers, (nn.Linear,)) or any(p is None for p in parts):
+            return Attention.project(self, x)  # type: ignore[arg-type]
+        biases = [bias for layer in layers if (bias := layer.bias) is not None]
+        if 0 < len(biases) < 3:
+            return Attention.project(self, x)  # type: ignore[arg-type]
         if joint is None or not all(map(operator.is_, joint[0], parts)):
             self.joint = joint = parts, onednn.pack(torch.cat([part.to_dense() for part in parts]))
-        return onednn.linear(x, joint[1]).view(len(x), 3, self.heads, 1, -1).unbind(1)
+        y = onednn.linear(x, joint[1], torch.cat(biases) if biases else None)
+        return y.view(*x.shape[:2], 3, self.heads, -1).permute(2, 0, 3, 1, 4).unbind()
 
     def release(self) -> None:
         vars(self).pop("joint", None)
@@ -141,6 +146,14 @@ class JointProjections(Twin, T5Attention):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"joint": None}
+
+
+class JointAttention(JointProjections, Attention):
+    forward = Attention.forward
+
+
+class JointT5Attention(JointProjections, T5Attention):
+    forward = T5Attention.forward
 
 
 class UnfusedDotProduct(Twin, DotProduct):
@@ -177,6 +190,7 @@ TWINS: list[type[Twin]] = [
     UnfoldedConv1d,
     FourierConv1d,
     FusedFeedForward,
-    JointProjections,
+    JointAttention,
+    JointT5Attention,
     UnfusedDotProduct,
 ]

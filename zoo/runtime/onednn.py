@@ -6,7 +6,9 @@ AMD core. The operators here are the ones that `torch.compile` emits; they have 
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+
+ACTIVATIONS: dict[type, tuple[str, str]] = {nn.GELU: ("gelu", "none"), nn.ReLU: ("relu", ""), nn.SiLU: ("swish", "")}
 
 
 def available() -> bool:
@@ -23,8 +25,13 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
 
+def linear_then(activation: type, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    name, variant = ACTIVATIONS[activation]
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, name, [], variant)
+
+
 def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.gelu(F.linear(...))` on any CPU, in one pass where oneDNN serves."""
     if available() and x.dtype == torch.float32:
-        return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "gelu", [], "none")
+        return linear_then(nn.GELU, x, weight, bias)
     return F.gelu(F.linear(x, weight, bias))

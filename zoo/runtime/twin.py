@@ -1,6 +1,6 @@
 """How a layer turns into its faster twin, and back."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
@@ -93,7 +93,7 @@ class Packed(Twin):
         return super().__getstate__()
 
 
-def untouched(modules: Iterable[nn.Module], kinds: tuple[type, ...]) -> bool:
+def untouched(modules: Iterable[nn.Module], kinds: Container[type]) -> bool:
     """Whether a twin may fuse or split these modules' work: nobody has hooked or replaced any of them."""
     return all(
         kind_of(module) in kinds

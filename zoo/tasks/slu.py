@@ -102,6 +102,7 @@ class SLU(SpeechTask[Semantics]):
         assert self.model.tokenizer is not None
         return {self.model.config.end_id, *([self.model.tokenizer.processor.pad_id()] if beam > 1 else [])} - {-1}
 
+    @torch.inference_mode()
     def _ids(self, request: Request, options: Options, waveform: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's ids and their number: none for silence, and a NaN if the model gives NaN."""
 
