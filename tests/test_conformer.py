@@ -57,6 +57,23 @@ def test_batched_equals_alone(lengths, options, packed):
         assert_close(together[row, :count], expected[0, :count])
 
 
+@given(
+    lengths=st.lists(st.integers(1, 200_000), min_size=1, max_size=4),
+    options=st.fixed_dictionaries(
+        {"old_edges": st.booleans(), "pad_to": st.sampled_from([0, 5, 16]), "subsampling": st.sampled_from([2, 4, 8])}
+    ),
+)
+@torch.no_grad()
+def test_in_tiles_and_head_by_head_equals_whole(lengths, options):
+    model, waveform = (
+        Conformer(replace(TINY, depth=1, **options)).eval(),
+        torch.randn(len(lengths), max(*lengths, 99_000)),
+    )
+    model.layers[0].attention.position_bias.normal_()
+    whole = model(waveform, lengths)
+    assert_close(zoo.runtime.pack(model)(waveform, lengths), whole)
+
+
 def test_padding_is_left_out_of_a_training_batchs_statistics():
     model, waveform = Conformer(replace(TINY, dither=0, dropout=0, attention_dropout=0)).train(), torch.randn(2, 16_000)
     short, long = (model(waveform[:, :size], [6400, 3200])[0] for size in (6400, 16_000))

@@ -162,14 +162,24 @@ class RelativeAttention(Attention):
 
     def forward(self, x: Tensor, mask: Tensor, distances: Tensor) -> Tensor:  # type: ignore[override]
         """`distances` [1, 2T, D] encodes T - 1 down to -T."""
-        (query, key, value), frames = self.project(x), x.shape[1]  # each [B, H, T, d]
-        scaled = (query + self.position_bias[:, None]) * query.shape[-1] ** -0.5
-        by_distance = scaled @ self._split(self.position(distances)).mT  # [B, H, T, 2T]
-        # Row i needs its columns from T - 1 - i on. Reading rows one shorter shifts each by one more.
-        by_key = by_distance.flatten(2)[..., frames - 1 : -1].unflatten(2, (frames, -1))[..., :frames]  # [B, H, T, T]
-        scores = torch.where(mask[:, None, None], by_key, torch.finfo(by_key.dtype).min / 2)
-        found = self.attend(query + self.content_bias[:, None], key, value, scores)
+        query, key, value = self.project(x)  # each [B, H, T, d]
+        positions = self._split(self.position(distances))  # [1, H, 2T, d]
+        for_content, for_position = query + self.content_bias[:, None], query + self.position_bias[:, None]
+        found = self.weigh(for_content, for_position * query.shape[-1] ** -0.5, key, positions, value, mask)
         return self.output(found.transpose(1, 2).flatten(2))
+
+    def weigh(
+        self, for_content: Tensor, for_position: Tensor, key: Tensor, positions: Tensor, value: Tensor, mask: Tensor
+    ) -> Tensor:
+        scores = by_key(for_position @ positions.mT)  # [B, H, T, T]
+        scores = torch.where(mask[:, None, None], scores, torch.finfo(scores.dtype).min / 2)
+        return self.attend(for_content, key, value, scores)  # which adds the content's scores
+
+
+def by_key(by_distance: Tensor) -> Tensor:
+    """[..., T, 2T] -> [..., T, T]. Row i needs its columns from T - 1 - i on, which rows one shorter give."""
+    frames = by_distance.shape[-2]
+    return by_distance.flatten(-2)[..., frames - 1 : -1].unflatten(-1, (frames, -1))[..., :frames]
 
 
 class ConvModule(nn.Module):

@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..errors import OptionError, reason
-from . import float32, onednn
-from .tiles import TiledFeatureExtractor
+from . import attention, float32, onednn
+from .tiles import TiledFeatureExtractor, TiledSubsampling
 from .twin import Packed, Twin, kind_of, untouched
 
 __all__ = ["PRECISIONS", "kind_of", "pack", "place", "some_outputs", "unpack"]
@@ -46,7 +46,11 @@ def pack(model: Model, *, leave: Collection[nn.Module] = ()) -> Model:
     The weights of the modules in `leave`, and shared ones, stay as they are.
     """
     uses = Counter(id(weight) for _, weight in model.eval().named_parameters(remove_duplicate=False))
-    twins: list[type[Twin]] = [TiledFeatureExtractor, *(float32.TWINS if onednn.available() else [])]
+    twins: list[type[Twin]] = [
+        TiledFeatureExtractor,
+        TiledSubsampling,
+        *(float32.TWINS + attention.TWINS if onednn.available() else []),
+    ]
     for module in model.modules():
         own = dict(module.named_parameters(recurse=False))
         if not all(weight.is_cpu and weight.dtype == torch.float32 for weight in own.values()):

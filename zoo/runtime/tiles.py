@@ -1,6 +1,6 @@
-"""HuBERT's convolutions, a tile of audio at a time.
+"""The encoders' first convolutions, a tile of audio at a time.
 
-The first block makes 6.5 MB for each second of audio. Over a whole clip that leaves the CPU's cache and
+They make 4 to 6.5 MB for each second of audio. Over a whole clip that leaves the CPU's cache and
 has to be mapped afresh at every call; a tile stays in the cache, and padding is never computed.
 """
 
@@ -13,11 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from ..layers import Conv1d, UtteranceNorm
+from ..models.conformer import Subsampling
 from ..models.hubert import ConvBlock, FeatureExtractor
 from .onednn import linear_gelu
 from .twin import Twin, untouched
 
-TILE_FRAMES = 80
+TILE_FRAMES, TILE_MEL_FRAMES = 80, 400
 
 # What is known to look no further than a tile's own samples, but for the group norm that is folded below.
 _KNOWN = (nn.ModuleList, ConvBlock, Conv1d, UtteranceNorm, nn.LayerNorm, nn.GELU)
@@ -84,3 +85,26 @@ def _first_block(block: ConvBlock, utterance: Tensor) -> Callable[[Tensor], Tens
     weight = (filters * scale[:, None]).to(utterance.dtype)
     bias = (norm.bias - scale * (filters @ mean)).to(utterance.dtype)  # the norm cancels the convolution's own bias
     return lambda tile: linear_gelu(tile[:, :, 0].unfold(1, kernel, stride), weight, bias)
+
+
+class TiledSubsampling(Twin, Subsampling):
+    def infer(self, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        known = untouched([*self.convs.modules(), self.linear], (nn.ModuleList, nn.Sequential, nn.Conv2d, nn.Linear))
+        convs = [conv for conv in self.modules() if isinstance(conv, nn.Conv2d)]
+        usual = all(max(conv.kernel_size) <= 3 and conv.dilation == (1, 1) for conv in convs)
+        if len(x) * x.shape[1] <= 1.5 * TILE_MEL_FRAMES or not known or not usual:
+            return Subsampling.forward(self, x, lengths)
+
+        # A tile starts on a whole frame and a whole unit of padding, after a margin that its first frame looks into.
+        stride = 2 ** len(self.convs)
+        margin = math.lcm(stride, self.pad_to)
+        size = margin * math.ceil(x.shape[1] / math.ceil(x.shape[1] / TILE_MEL_FRAMES) / margin)
+        rows, outputs = max(TILE_MEL_FRAMES // size, 1), []
+        for part, part_lengths in zip(x.split(rows), lengths.split(rows), strict=True):
+            tiles = []
+            for start in range(0, x.shape[1], size):
+                first = max(start - margin, 0)
+                tile, _ = Subsampling.forward(self, part[:, first : start + size], part_lengths - first)
+                tiles.append(tile[:, (start - first) // stride :])
+            outputs.append(torch.cat(tiles, 1))
+        return torch.cat(outputs), (lengths + stride - 1) // stride
