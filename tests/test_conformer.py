@@ -72,6 +72,7 @@ def test_in_tiles_and_head_by_head_equals_whole(lengths, options):
     model.layers[0].attention.position_bias.normal_()
     whole = model(waveform, lengths)
     assert_close(zoo.runtime.pack(model)(waveform, lengths), whole)
+    assert isinstance(model.layers[0].attention, zoo.runtime.twin.Twin) == zoo.runtime.onednn.available()
 
 
 def test_padding_is_left_out_of_a_training_batchs_statistics():
@@ -153,6 +154,23 @@ def test_half_precision_gives_the_same_answers(precision):
     assert zoo.ASR.load(nemo_file("ctc"), precision=precision)(nemo_clip("ctc", "a")).text == "wake me at five"
     assert zoo.SLU.load(nemo_file("slu"), precision=precision)(nemo_clip("slu", "a")).intent == "alarm_set"
     assert zoo.LangID.load(nemo_file("langid"), precision=precision)(nemo_clip("langid", "a")).language == "en"
+
+
+@pytest.mark.parametrize("precision", ["float16", "bfloat16"])
+def test_half_precision_leaves_the_features_exact(precision):
+    inputs = zoo.audio.read(B)[None], torch.tensor([16_000])
+    half, full = (zoo.load(nemo_file("ctc"), precision=name).encoder.features for name in (precision, "float32"))
+    assert_close(half(*inputs), full(*inputs), 0)
+
+
+def test_a_misspelt_choice_is_refused():
+    with pytest.raises(ValueError, match="conv_norm is 'batchnorm'"):
+        replace(TINY, conv_norm="batchnorm")
+
+
+def test_a_model_prepared_for_several_gpus_saves_as_an_ordinary_one(tmp_path):
+    zoo.save(torch.nn.SyncBatchNorm.convert_sync_batchnorm(zoo.load(nemo_file("langid"))), tmp_path)
+    assert zoo.LangID.load(tmp_path)(B) == zoo.LangID.load(nemo_file("langid"))(B)
 
 
 def test_word_times_do_not_drift_over_a_long_recording():

@@ -127,6 +127,11 @@ def test_layers_stored_beyond_the_configs_are_left_out(tmp_path):
     assert len(zoo.load(path).encoder.layers) == 1
 
 
+def test_a_users_subclass_converts(tmp_path):
+    path = repacked("ctc", tmp_path / "m.nemo", lambda config: config.update(target="__main__.MyModel"))
+    assert zoo.ASR.load(path)(nemo_clip("ctc", "a")).text == "wake me at five"
+
+
 def test_gzip_loads_and_nothing_is_unpacked(tmp_path):
     (tmp_path / "in").mkdir()
     path = repacked("ctc", tmp_path / "in" / "m.nemo", extra={"../out.txt": b"x"}, mode="w:gz")
@@ -160,7 +165,7 @@ def test_a_changed_file_is_converted_again(tmp_path):
         ("ctc", "preprocessor", {"exact_pad": True}, "preprocessor.exact_pad"),
         ("ctc", "preprocessor", {"pad_to": "max"}, "pad_to = 'max'"),
         ("ctc", "tokenizer", {"type": "wpe"}, "tokenizer.type = 'wpe'"),
-        ("ctc", None, {"target": "a.EncDecRNNTBPEModel"}, "EncDecRNNTBPEModel is not implemented"),
+        ("ctc", "decoder", {"_target_": "a.RNNTDecoder"}, "the decoder RNNTDecoder is not implemented"),
         ("langid", "decoder", {"pool_mode": "attention"}, "decoder.pool_mode = 'attention'"),
         ("langid", "train_ds", {"labels": ["en"]}, "1 labels for 7 classes"),
         ("slu", "classifier", {"num_layers": 2}, "classifier.num_layers = 2"),

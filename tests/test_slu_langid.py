@@ -43,7 +43,10 @@ def check_valid(raw, tagging):
 
 
 class TestParsing:
-    @given(slots=st.lists(st.tuples(st.text("ab_"), st.text("aé '\",\\{}[]:"))), separator=st.sampled_from(",|"))
+    @given(
+        slots=st.lists(st.tuples(st.text("ab_"), st.text("aé\t\xa0\u200c '\",\\{}[]:"))),
+        separator=st.sampled_from(",|"),
+    )
     def test_reads_what_python_writes(self, slots, separator):
         assert semantics.parse(semantics.flatten("a", "b_c", slots).replace(",", separator)) == ("a", "b_c", slots)
 
@@ -110,10 +113,17 @@ class TestSLU:
     def test_the_length_limit_is_never_silent(self, slu, caplog):
         closed, cut = slu(CLIP_B, max_tokens=70), slu(CLIP_B, max_tokens=70, unconstrained=True)
         assert closed.truncated and closed.intent == "alarm_set" and cut.truncated and cut.intent == "none_none"
-        assert caplog.text.count("b.wav: the output reached the limit of 70 tokens") == 2
+        assert caplog.text.count("b.wav: the output reached the length limit") == 2
         for max_tokens, message in ((5, "shortest valid output"), (513, "positions for 512")):
             with pytest.raises(library.OptionError, match=message):
                 slu(CLIP_A, max_tokens=max_tokens)
+
+    @pytest.mark.parametrize("beam", [1, 4])
+    def test_truncated_says_whether_the_limit_changed_the_output(self, slu, beam):
+        whole = slu(CLIP_A, beam=beam)
+        for max_tokens in (55, 62, 63, 64, 80):
+            found = slu(CLIP_A, beam=beam, max_tokens=max_tokens)
+            assert found.truncated == (found.raw != whole.raw) == (max_tokens < 63)
 
     def test_a_long_recording_is_refused_and_the_others_finish(self, slu):
         error, result = slu.each([torch.randn(61 * RATE), CLIP_A], sample_rate=RATE)
@@ -179,6 +189,8 @@ class TestCommands:
         assert scores.startswith("Intent accuracy 100.00%  slot F1 40.00%  exact match 50.00%")
         zoo("understand", "m.json", SLU_MODEL, "-o", "p.jsonl")
         assert zoo("evaluate", "slu", "m.json", "--predictions=p.jsonl").out == scores
+        write_lines("m.json", rows[0] | {"text": rows[0]["text"][:-2]})
+        assert "line 1: its text does not parse" in zoo("evaluate", "slu", "m.json", SLU_MODEL, status=1).err
 
     def test_identify(self, zoo):
         assert zoo("identify", nemo_clip("langid", "a"), LANGID_MODEL).out == "en\t0.180\n"

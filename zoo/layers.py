@@ -7,7 +7,9 @@ Utterances are padded at the end, and a mask is True where there is real input.
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import fields
 from functools import partial
+from typing import Any, Literal, get_args, get_origin
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +22,13 @@ from .key_values import KeyValues
 def length_mask(lengths: Tensor, size: int) -> Tensor:
     """[B] -> [B, size], True within each length."""
     return torch.arange(size, device=lengths.device) < lengths[:, None]
+
+
+def check_choices(config: Any) -> None:
+    """A misspelt choice in a config must not quietly build another network."""
+    for field in fields(config):
+        if get_origin(field.type) is Literal and (value := getattr(config, field.name)) not in get_args(field.type):
+            raise ValueError(f"{field.name} is {value!r}, not one of {get_args(field.type)}")
 
 
 def checked_lengths(waveform: Tensor, lengths: Tensor | None) -> Tensor:

@@ -10,6 +10,7 @@ from typing import Any
 
 UNKNOWN = "none"  # NeMo's value for what does not parse
 _STRING = re.compile(r"""'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)\"""")
+_ESCAPE = re.compile(r"""\\(['"\\nrt]|x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})""")
 
 
 def flatten(scenario: str, action: str, slots: Iterable[tuple[str, str]]) -> str:
@@ -17,11 +18,17 @@ def flatten(scenario: str, action: str, slots: Iterable[tuple[str, str]]) -> str
     return str({"scenario": scenario, "action": action, "entities": entities})
 
 
+def intent(scenario: str, action: str) -> str:
+    return f"{scenario}_{action}" if action else scenario
+
+
 def parse(text: str) -> tuple[str, str, list[tuple[str, str]]]:
     """The scenario, the action, and each slot's type and value. Some models write | for every comma."""
 
     def as_json(string: re.Match[str]) -> str:
-        return json.dumps(re.sub(r"""\\(['"\\])""", r"\1", string[1] or string[2] or ""))
+        return json.dumps(
+            _ESCAPE.sub(lambda escape: escape[0].encode().decode("unicode_escape"), string[1] or string[2] or "")
+        )
 
     try:
         content = json.loads(_STRING.sub(as_json, text.replace("|", ",")))

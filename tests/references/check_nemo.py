@@ -109,6 +109,10 @@ if __name__ == "__main__":
     original, model, agree = Original(args.model), zoo.load(args.model), True
 
     loaded = getattr(model, "encoder", model)
+    if loaded.config.old_edges != (RELEASE < (2, 5)):
+        print(
+            f"Note: the file's nemo_version has other edge rules than NeMo {nemo.__version__}, whose rules are checked."
+        )
     encoder = zoo.models.conformer.Conformer(replace(loaded.config, old_edges=RELEASE < (2, 5))).eval()
     encoder.load_state_dict(loaded.state_dict())
     loaded.features, loaded.subsampling = encoder.features, encoder.subsampling

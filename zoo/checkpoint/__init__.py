@@ -99,12 +99,14 @@ def _read(source: Path) -> nn.Module:
 def _locate(model: str | os.PathLike[str]) -> Path | str:
     """A local folder or .nemo file, or else a Hub id or an address."""
     name, path = os.fspath(model), Path(os.path.expanduser(model))
-    if local := from_nemo.find(path) or (os.path.isfile(path / format.CONFIG) and path):
-        return local
+    if nemo := from_nemo.find(path):
+        return nemo
+    if os.path.isfile(path / format.CONFIG):
+        return path
     if isinstance(model, str):
         source = next((entry.source for entry in catalog.entries() if entry.name == name), name)
-        is_free = source != name or not (os.path.exists(path) or name.endswith(".nemo"))
-        if web.is_address(source) or (hub.is_hub_id(source) and is_free):
+        looks_local = source == name and (os.path.exists(path) or name.endswith(".nemo"))
+        if web.is_address(source) or (hub.is_hub_id(source) and not looks_local):
             return source
     if os.path.isdir(path):
         raise CheckpointError(f"{name}: has no {format.CONFIG} and no .nemo file, so it is not a checkpoint")

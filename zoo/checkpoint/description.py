@@ -78,7 +78,11 @@ def _current_config(part: Any) -> Any:
     if isinstance(part, CTC):
         return replace(part.config, interface_layers=len(part.interface))
     if isinstance(part, Seq2Seq):
-        return replace(part.config, depth=len(part.decoder.layers))
+        return replace(
+            part.config,
+            depth=len(part.decoder.layers),
+            vocabulary_size=getattr(part.output, "out_features", part.config.vocabulary_size),
+        )
     if isinstance(part, T5):
         return replace(
             part.config,
@@ -104,6 +108,7 @@ def _signatures(model: nn.Module) -> dict[str, str]:
         options = "" if type(module) is nn.Dropout else module.extra_repr()  # a changed rate changes no result
         tensors = sorted(name for name, tensor in (module._parameters | module._buffers).items() if tensor is not None)
         patched = ["forward"] if "forward" in module.__dict__ else []
-        return " ".join([f"{kind_of(module).__name__}({options})", *tensors, *patched])
+        kind = nn.BatchNorm1d if type(module) is nn.SyncBatchNorm else kind_of(module)  # the same, on one machine
+        return " ".join([f"{kind.__name__}({options})", *tensors, *patched])
 
     return {name or "model": signature(module) for name, module in model.named_modules(remove_duplicate=False)}

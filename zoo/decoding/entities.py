@@ -6,7 +6,7 @@ It is an automaton over bytes, so the string may be split into pieces in any way
 import math
 import string
 from collections import defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -45,7 +45,8 @@ class _Automaton:
             filler = self.comma(kind_closed, " 'filler': ")
             for quote in "'\"":  # a filler with an apostrophe stands in double quotes
                 inside = FILLER_BYTES.replace(quote.encode(), b"")
-                self.text(self.run(self.text(filler, quote), inside), quote, filler_closed)
+                opened = self.text(filler, quote)
+                self.text(self.run(opened, inside), quote, filler_closed)
             entity_closed = self.text(filler_closed, "}")
             self.comma(entity_closed, " {", entity)
             self.text(entity_closed, "]", list_closed)
@@ -112,23 +113,15 @@ class EntityGrammar:
         self.shortest = int(needed[0])
         self.moves = [{token: to for token, to in moves.items() if needed[to] < math.inf} for moves in self.moves]
         self.tokens = [np.array(list(moves), np.int64) for moves in self.moves]
+        # How many tokens it takes to finish by each move.
         self.costs = [np.array([1 + needed[to] for to in moves.values()]) for moves in self.moves]
-        self.dearest = [max(costs, default=0) for costs in self.costs]  # with so many left, every move is allowed
+        self.max_cost = [max(costs, default=0) for costs in self.costs]
         self.usual = self._usual_pieces(automaton, tagging, tokenizer)
 
-    def start(self, max_tokens: int) -> "Place":
-        if max_tokens < self.shortest:
-            raise OptionError(f"max_tokens is {max_tokens}, and the shortest valid output has {self.shortest}")
-        return Place(self, 0, max_tokens)
-
-    def was_hurried(self, ids: Iterable[int], max_tokens: int) -> bool:
-        """Whether the length limit ruled out any token on the way."""
-        place = self.start(max_tokens)
-        for token in ids:
-            if place.left < self.dearest[place.state]:
-                return True
-            place = place.after(token)
-        return False
+    def start(self, max_tokens: int | None) -> "Place":
+        if max_tokens is not None and max_tokens < self.shortest:
+            raise OptionError(f"the limit is {max_tokens} tokens, and the shortest valid output has {self.shortest}")
+        return Place(self, 0, math.inf if max_tokens is None else max_tokens)
 
     def _tokens_to_finish(self) -> list[float]:
         sources = defaultdict(set)
@@ -155,7 +148,8 @@ class EntityGrammar:
             for token in tokenizer.encode(example):
                 if token not in self.moves[state]:
                     break
-                if state == 0 or (len(set(automaton.edges[state].values())) == 1 and len(automaton.edges[state]) <= 2):
+                letters = automaton.edges[state].keys()
+                if state == 0 or len(letters) == 1 or letters == set(b",|"):
                     usual.setdefault(state, token)
                 state = self.moves[state][token]
         return usual
@@ -167,17 +161,17 @@ class Place:
 
     grammar: EntityGrammar
     state: int
-    left: int
+    left: float
 
     def allowed(self) -> np.ndarray:
         tokens = self.grammar.tokens[self.state]
-        return tokens if self._at_ease() else tokens[self.grammar.costs[self.state] <= self.left]
+        return tokens if self._has_room() else tokens[self.grammar.costs[self.state] <= self.left]
 
     def after(self, token: int) -> "Place":
         return Place(self.grammar, self.grammar.moves[self.state][token], self.left - 1)
 
     def guess(self) -> int | None:
-        return self.grammar.usual.get(self.state) if self._at_ease() else None
+        return self.grammar.usual.get(self.state) if self._has_room() else None
 
-    def _at_ease(self) -> bool:
-        return self.left >= self.grammar.dearest[self.state]
+    def _has_room(self) -> bool:
+        return self.left >= self.grammar.max_cost[self.state]

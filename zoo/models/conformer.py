@@ -9,7 +9,7 @@ An utterance gives the same output alone as in any batch. Frames past its length
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -17,7 +17,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..layers import Attention, Conv1d, FeedForward, centre, checked_layers, checked_lengths, length_mask, sinusoids
+from ..layers import (
+    Attention,
+    Conv1d,
+    FeedForward,
+    centre,
+    check_choices,
+    checked_layers,
+    checked_lengths,
+    length_mask,
+    sinusoids,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +65,7 @@ class ConformerConfig:
     attention_dropout: float = 0.1
 
     def __post_init__(self) -> None:
+        check_choices(self)
         sizes = (self.sample_rate, self.window_hop, self.mels, self.subsampling_channels, self.heads, self.inner_dim)
         if min(*sizes, self.dim) < 1 or not 0 < self.window <= self.fft_size:
             raise ValueError("sizes must be positive, and the window no longer than fft_size")
@@ -108,7 +119,7 @@ class LogMel(nn.Module):
             x, variance = centre(x, frames)
             count = frames[:, None, None]
             x = x / ((variance * count / (count - 1).clamp(min=1)).clamp(min=1e-20).sqrt() + 1e-5)
-        return x.masked_fill(~length_mask(frames, x.shape[1])[:, :, None], 0).to(self.filters.dtype), frames
+        return x.masked_fill(~length_mask(frames, x.shape[1])[:, :, None], 0), frames
 
     def _with_edges(self, x: Tensor, lengths: Tensor) -> Tensor:
         """Half a window more at both ends, so that frames are centred. Each row ends at its own length."""
@@ -116,8 +127,15 @@ class LogMel(nn.Module):
         x = F.pad(x.masked_fill(~length_mask(lengths, size), 0), (half, self.config.fft_size - half))
         if not self.config.old_edges:
             return x
+        # Mirror the places before 0 about the first sample, and those after the last about that one.
         places, last = (torch.arange(x.shape[1], device=x.device) - half).abs(), lengths[:, None] - 1
         return x.gather(1, half + (last - (last - places).abs()).clamp(min=0))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "LogMel":
+        """Follow a model to its device but not to half precision: a rounded window leaks into the quiet bins."""
+        return super()._apply(
+            lambda x: x.to(moved.device, torch.float32) if (moved := fn(x)).element_size() < 4 else moved
+        )
 
     def extra_repr(self) -> str:
         return f"old_edges={self.config.old_edges}, normalize={self.config.normalize}"
@@ -246,7 +264,8 @@ class Conformer(nn.Module):
         """The chosen layers' outputs [B, T, D], by default all, and their lengths. Layer 0 is the first one's input."""
         chosen = checked_layers(layers, len(self.layers))
 
-        x, lengths = self.subsampling(*self.features(waveform, checked_lengths(waveform, lengths)))  # [B, T, D]
+        x, lengths = self.features(waveform, checked_lengths(waveform, lengths))  # [B, F, mels]
+        x, lengths = self.subsampling(x.to(next(self.parameters(), x).dtype), lengths)  # [B, T, D]
         x = self.dropout(x * math.sqrt(self.dim) if self.config.scale_input else x)
         frames = x.shape[1]
         mask = length_mask(lengths, frames)  # [B, T]

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..layers import centre, length_mask
+from ..layers import centre, check_choices, length_mask
 from ..tagging import Tagging
 from ..tokenizer import Tokenizer
 from ..vocabulary import Vocabulary
@@ -64,6 +64,7 @@ class ClassifierConfig:
     angular: bool = False  # the output layer has no bias, and its input has length 1
 
     def __post_init__(self) -> None:
+        check_choices(self)
         if not 0 < len(self.widths) <= 16 or min(self.widths) < 1:
             raise ValueError("a classifier has 1 to 16 hidden layers, of positive width")
 

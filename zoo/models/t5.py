@@ -20,7 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..key_values import Cache, KeyValues, causal_mask
-from ..layers import Attention, length_mask
+from ..layers import Attention, check_choices, length_mask
 from ..tagging import Tagging
 from ..tokenizer import Tokenizer
 
@@ -49,6 +49,7 @@ class T5Config:
     dropout: float = 0.1
 
     def __post_init__(self) -> None:
+        check_choices(self)
         if min(self.encoder_depth, self.decoder_depth, self.dim, self.heads, self.head_dim, self.inner_dim) < 1:
             raise ValueError("sizes and depths must be positive")
         if not 2 <= self.position_buckets // 2 < self.max_distance:

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..key_values import Cache, KeyValues, causal_mask
-from ..layers import Attention, FeedForward, sinusoids
+from ..layers import Attention, FeedForward, check_choices, sinusoids
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +39,7 @@ class TransformerConfig:
     dropout: float = 0.0
 
     def __post_init__(self) -> None:
+        check_choices(self)
         if min(self.depth, self.dim, self.heads, self.inner_dim, self.max_tokens - 1, self.search_limit - 1) < 1:
             raise ValueError("sizes must be positive")
         if self.dim % self.heads or self.dim % 2:

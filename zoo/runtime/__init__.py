@@ -46,11 +46,8 @@ def pack(model: Model, *, leave: Collection[nn.Module] = ()) -> Model:
     The weights of the modules in `leave`, and shared ones, stay as they are.
     """
     uses = Counter(id(weight) for _, weight in model.eval().named_parameters(remove_duplicate=False))
-    twins: list[type[Twin]] = [
-        TiledFeatureExtractor,
-        TiledSubsampling,
-        *(float32.TWINS + attention.TWINS if onednn.available() else []),
-    ]
+    twins: list[type[Twin]] = [TiledFeatureExtractor, TiledSubsampling]
+    twins += float32.TWINS + attention.TWINS if onednn.available() else []
     for module in model.modules():
         own = dict(module.named_parameters(recurse=False))
         if not all(weight.is_cpu and weight.dtype == torch.float32 for weight in own.values()):
@@ -59,7 +56,7 @@ def pack(model: Model, *, leave: Collection[nn.Module] = ()) -> Model:
         stays = module in leave or isinstance(module, nn.Embedding) or any(uses[id(w)] > 1 for w in own.values())
         # Exact types only: a subclass has a forward pass of its own.
         twin = next((twin for twin in twins if kind_of(module) is twin.original() and twin.suits(module)), None)
-        if twin is not None and own.keys() <= {"weight", "bias", "gain"}:
+        if twin is not None and (not issubclass(twin, Packed) or own.keys() <= {"weight", "bias", "gain"}):
             module.__class__ = twin  # as torch's own parametrisations do; hooks and references stay valid
             if isinstance(module, Packed) and not stays:
                 module.freeze()

@@ -71,7 +71,7 @@ class LongRelativeAttention(Twin, RelativeAttention):
     """On a long clip, holds the position scores of only one head at a time."""
 
     MIN_FRAMES = 200
-    forward = RelativeAttention.forward  # type: ignore[assignment]
+    forward = RelativeAttention.forward
 
     def weigh(
         self, for_content: Tensor, for_position: Tensor, key: Tensor, positions: Tensor, value: Tensor, mask: Tensor

@@ -1,8 +1,9 @@
 """The one path from recordings to a model's outputs: read, cut into windows, sort, batch, restore the order."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +13,8 @@ from ..audio import Audio, name_of, stream
 from ..audio.windows import TooLong, Windowing
 from ..errors import AudioError
 
-Forward = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+Forward = Callable[[Tensor, Tensor], Sequence[Any]]
+"""Samples [B, N] and their lengths [B] -> each row's output, or None where the model gives NaN."""
 
 # How far to read ahead for windows of like length. Memory is bounded by this, whatever the input.
 POOL_SECONDS, POOL_WINDOWS = 600, 1024
@@ -24,7 +26,7 @@ class Window:
     name: str
     frame: int = 0
     samples: Tensor = field(default_factory=lambda: torch.zeros(0))
-    output: Tensor | None = None
+    output: Any = None
     error: AudioError | None = None
 
 
@@ -44,7 +46,7 @@ class Batcher:
 
     def run(
         self, forward: Forward, inputs: Iterable[Audio], sample_rate: int | None
-    ) -> Iterator[tuple[str, Iterator[tuple[int, Tensor]]]]:
+    ) -> Iterator[tuple[str, Iterator[tuple[int, Any]]]]:
         """For each input in turn, its name, and its windows' first frames and outputs. A bad one's raise."""
         pools = self._pools(self._windows(inputs, sample_rate))
         finished = (window for pool in pools for window in self._finish(forward, pool))
@@ -90,9 +92,9 @@ class Batcher:
     def _finish(self, forward: Forward, pool: list[Window]) -> list[Window]:
         for batch in self._batches(pool):
             lengths = torch.tensor([_length(window) for window in batch])
-            outputs, frames = forward(pad_sequence([window.samples for window in batch], batch_first=True), lengths)
-            for window, output, count in zip(batch, outputs.cpu(), frames.tolist(), strict=True):
-                window.output = output[:count]
+            outputs = forward(pad_sequence([window.samples for window in batch], batch_first=True), lengths)
+            for window, output in zip(batch, outputs, strict=True):
+                window.output = output
             overlap = self.windowing.overlap * sum(window.frame > 0 for window in batch)
             self.progress(int(lengths.sum()) / self.rate - overlap)
         return pool
@@ -102,10 +104,9 @@ def _length(window: Window) -> int:
     return len(window.samples)
 
 
-def _outcome(window: Window) -> tuple[int, Tensor]:
+def _outcome(window: Window) -> tuple[int, Any]:
     if window.error is not None:
         raise window.error
-    assert window.output is not None
-    if window.output.isnan().any():
+    if window.output is None:
         raise AudioError(f"{window.name}: the model gives NaN; its weights are broken, or overflow in this precision")
     return window.frame, window.output

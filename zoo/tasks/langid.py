@@ -25,6 +25,15 @@ class Identification:
     embedding: Tensor | None = field(default=None, repr=False, compare=False)
 
 
+@dataclass(frozen=True)
+class _Heard:
+    """One window."""
+
+    seconds: float  # 0 for silence
+    logits: Tensor
+    embedding: Tensor
+
+
 class LangID(SpeechTask[Identification]):
     """`LangID.load("model.nemo")("clip.ogg", languages=["en", "fr"]).language`."""
 
@@ -62,7 +71,7 @@ class LangID(SpeechTask[Identification]):
     ) -> Iterator[Identification | AudioError]:
         """A result or an error for each input, in order. `languages` are the candidates, by default all."""
         result = partial(self._identification, self._candidates(languages))
-        return self._run(inputs, self._forward, result, sample_rate, batch_size, progress)
+        return self._run(inputs, self._hear, result, sample_rate, batch_size, progress)
 
     def _candidates(self, languages: Iterable[str] | str | None) -> list[int]:
         if languages is None:
@@ -75,22 +84,22 @@ class LangID(SpeechTask[Identification]):
             raise OptionError(f"the model {problem}; its languages are {', '.join(self.languages)}")
         return sorted({known[code if code in known else code.lower()] for code in codes})
 
-    def _forward(self, waveform: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        """One frame a row, or none for silence: its seconds, its log-probabilities and its embedding."""
-        embedding = self.model.embed(waveform, lengths)
-        log_probs = self.model.classify(embedding).float().log_softmax(-1)
-        rows = torch.cat([lengths[:, None] / self.sample_rate, log_probs, embedding.float()], 1)
-        return rows[:, None], is_audible(waveform, lengths, self.sample_rate).long()
+    def _hear(self, waveform: Tensor, lengths: Tensor) -> list[_Heard | None]:
+        embeddings = self.model.embed(waveform, lengths)
+        logits = self.model.classify(embeddings).float().cpu()
+        seconds = (lengths * is_audible(waveform, lengths, self.sample_rate) / self.sample_rate).tolist()
+        rows = map(_Heard, seconds, logits, embeddings.float().cpu())
+        return [None if row.logits.isnan().any() else row for row in rows]
 
     def _identification(
-        self, candidates: list[int], name: str, windows: Iterator[tuple[int, Tensor]]
+        self, candidates: list[int], name: str, windows: Iterator[tuple[int, _Heard]]
     ) -> Identification:
         """A long recording gets the mean of its windows' probabilities, so a mixed one shows each language's share."""
-        seconds, probabilities, embedding = 0.0, torch.zeros(len(candidates)), torch.zeros(())
-        for row in (row for _, rows in windows for row in rows):
-            weight, log_probs, rest = float(row[0]), row[1:][candidates], row[1 + len(self.languages) :]
-            seconds += weight
-            probabilities, embedding = probabilities + weight * log_probs.softmax(0), embedding + weight * rest
+        seconds, probabilities, embedding = 0.0, torch.zeros(()), torch.zeros(())
+        for _, window in windows:
+            seconds += window.seconds
+            probabilities = probabilities + window.seconds * window.logits[candidates].softmax(0)
+            embedding = embedding + window.seconds * window.embedding
         if not seconds:
             return Identification()
         shares = zip((self.languages[index] for index in candidates), (probabilities / seconds).tolist(), strict=True)

@@ -3,19 +3,18 @@
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
 from .. import runtime, semantics
 from ..audio import Audio
 from ..audio.windows import Windowing
 from ..decoding.entities import EntityGrammar
-from ..decoding.search import Options, Request, search
+from ..decoding.search import Hypothesis, Options, Request, search
 from ..errors import AudioError, CheckpointError, OptionError, ZooError
 from ..models.heads import Seq2Seq
 from .nlu import RESCUE_BEAM, Slot
@@ -47,6 +46,10 @@ class SLU(SpeechTask[Semantics]):
     def __init__(self, model: nn.Module) -> None:
         if not isinstance(model, Seq2Seq) or model.tokenizer is None:
             raise ZooError(f"SLU needs a Seq2Seq model that has its tokenizer, not this {type(model).__name__}")
+        if len(model.tokenizer) > getattr(model.output, "out_features", len(model.tokenizer)):
+            raise ZooError(
+                f"the tokenizer has {len(model.tokenizer)} tokens, and the model {model.output.out_features}"
+            )
         super().__init__(model, model.encoder)
         self._built: tuple[object, EntityGrammar] | None = None
 
@@ -77,18 +80,21 @@ class SLU(SpeechTask[Semantics]):
     ) -> Iterator[Semantics | AudioError]:
         """A result or an error for each input, in order. `unconstrained` decodes as NeMo does."""
         config = self.model.config
-        # NeMo's greedy search counts the start token, and its beam search does not.
-        limit = min(config.search_limit, config.max_tokens) - (beam == 1) if max_tokens is None else max_tokens
-        request = Request((config.start_id,), limit)
-        if limit > config.max_tokens:
-            raise OptionError(f"max_tokens is {limit}, and this model has positions for {config.max_tokens}")
+        if max_tokens is None:
+            max_tokens = min(config.search_limit, config.max_tokens)
+            max_tokens -= beam == 1  # NeMo's greedy search counts the start token, and its beam search does not
+        request = Request((config.start_id,), max_tokens)
+        if max_tokens > config.max_tokens:
+            raise OptionError(f"max_tokens is {max_tokens}, and this model has positions for {config.max_tokens}")
+
         if unconstrained:
-            grammar, options = None, Options(beam=beam, length_penalty=0, finished_compete=True)
+            options, attempts = Options(beam=beam, length_penalty=0, finished_compete=True), [request]
         else:
-            grammar, options = self._grammar(), Options(beam=beam, length_penalty=0, rescue_beam=RESCUE_BEAM)
-            request = Request(request.prompt, limit, grammar.start(limit))
-        forward, result = partial(self._ids, request, options), partial(self._semantics, grammar, limit)
-        return self._run(inputs, forward, result, sample_rate, batch_size, progress)
+            # The grammar minds the limit only in a second attempt, so we know whether the limit changed anything.
+            options, grammar = Options(beam=beam, length_penalty=0, rescue_beam=RESCUE_BEAM), self._grammar()
+            attempts = [replace(request, constraint=grammar.start(limit)) for limit in (None, max_tokens)]
+        forward = partial(self._search, attempts, options)
+        return self._run(inputs, forward, self._semantics, sample_rate, batch_size, progress)
 
     def _grammar(self) -> EntityGrammar:
         tagging, tokenizer, end = key = self.model.tagging, self.model.tokenizer, self.model.config.end_id
@@ -97,42 +103,39 @@ class SLU(SpeechTask[Semantics]):
             self._built = key, EntityGrammar(tagging, tokenizer, end)
         return self._built[1]
 
-    def _ends(self, beam: int) -> set[int]:
-        """NeMo's beam search also stops at padding."""
-        assert self.model.tokenizer is not None
-        return {self.model.config.end_id, *([self.model.tokenizer.processor.pad_id()] if beam > 1 else [])} - {-1}
-
     @torch.inference_mode()
-    def _ids(self, request: Request, options: Options, waveform: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        """Each row's ids and their number: none for silence, and a NaN if the model gives NaN."""
+    def _search(
+        self, attempts: list[Request], options: Options, waveform: Tensor, lengths: Tensor
+    ) -> list[Hypothesis | None]:
+        """Each row's best output, which is empty for silence. One that is cut off gets the next attempt."""
 
         def decode(*inputs: Any) -> Tensor:
             return self.model.output(self.model.decoder(*inputs))
 
-        rows = is_audible(waveform, lengths, self.sample_rate).nonzero()[:, 0]
-        outputs = [torch.zeros(0)] * len(waveform)
-        if len(rows):
-            memory, mask = self.model.encode(waveform[rows], lengths[rows])
-            found = search(decode, memory, mask, [request] * len(rows), self._ends(options.beam), options)
-            for row, best in zip(rows.tolist(), found, strict=True):
-                outputs[row] = torch.tensor(best[0].ids if best else [torch.nan], dtype=torch.float32)
-        return pad_sequence(outputs, batch_first=True), torch.tensor([len(ids) for ids in outputs])
+        ends = {self.model.config.end_id}
+        if options.beam > 1:  # NeMo's beam search also stops at padding
+            ends.add(self._pieces().pad_id())
+        best: list[Hypothesis | None] = [Hypothesis((), 0.0, truncated=False)] * len(waveform)
+        rows = is_audible(waveform, lengths, self.sample_rate).nonzero()[:, 0].tolist()
+        memory, mask = self.model.encode(waveform, lengths)
+        for number, request in enumerate(attempts):
+            found = search(decode, memory[rows], mask[rows], [request] * len(rows), ends, options)
+            for row, ranked in zip(rows, found, strict=True):
+                best[row] = replace(ranked[0], truncated=ranked[0].truncated or number > 0) if ranked else None
+            rows = [row for row, ranked in zip(rows, found, strict=True) if ranked and ranked[0].truncated]
+        return best
 
-    def _semantics(
-        self, grammar: EntityGrammar | None, limit: int, name: str, windows: Iterator[tuple[int, Tensor]]
-    ) -> Semantics:
-        ((_, output),) = windows
-        if not (ids := output.long().tolist()):
+    def _semantics(self, name: str, windows: Iterator[tuple[int, Hypothesis]]) -> Semantics:
+        ((_, best),) = windows
+        if not best.ids:
             return Semantics()
+        if best.truncated:
+            logging.getLogger(__name__).warning("%s: the output reached the length limit", name)
+        raw = self._pieces().DecodeIds([token for token in best.ids if token < len(self._pieces())])
+        scenario, action, pairs = semantics.parse(raw)
+        slots = tuple(Slot(kind, value.strip()) for kind, value in pairs)
+        return Semantics(semantics.intent(scenario, action), slots, raw, scenario, action, best.truncated)
+
+    def _pieces(self) -> Any:
         assert self.model.tokenizer is not None
-        raw = self.model.tokenizer.processor.DecodeIds([i for i in ids if i < len(self.model.tokenizer.processor)])
-        truncated = (
-            grammar.was_hurried(ids, limit) if grammar else len(ids) == limit and ids[-1] != self.model.config.end_id
-        )
-        if truncated:
-            logging.getLogger(__name__).warning("%s: the output reached the limit of %d tokens", name, limit)
-        scenario, action, slots = semantics.parse(raw)
-        intent = f"{scenario}_{action}" if action else scenario
-        return Semantics(
-            intent, tuple(Slot(kind, value.strip()) for kind, value in slots), raw, scenario, action, truncated
-        )
+        return self.model.tokenizer.processor

@@ -1,7 +1,7 @@
 """What the tasks share: calls on one input or many."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Generic, TypeVar, overload
 
@@ -70,6 +70,11 @@ class SpeechTask(AudioCalls[Result]):
         """[B, N] and [B] -> [B, T, ...] and [B]."""
         raise NotImplementedError
 
+    def _frames(self, waveform: Tensor, lengths: Tensor) -> list[Tensor | None]:
+        outputs, frames = self._forward(waveform, lengths)
+        rows = (output[:count] for output, count in zip(outputs.cpu(), frames.tolist(), strict=True))
+        return [None if row.isnan().any() else row for row in rows]
+
     def _result(self, name: str, windows: Iterator[tuple[int, Tensor]]) -> Result:
         raise NotImplementedError
 
@@ -82,13 +87,13 @@ class SpeechTask(AudioCalls[Result]):
         progress: Callable[[float], object] = lambda seconds: None,
     ) -> Iterator[Result | AudioError]:
         """A result or an error for each input, in order, in bounded memory however many there are."""
-        return self._run(inputs, self._forward, self._result, sample_rate, batch_size, progress)
+        return self._run(inputs, self._frames, self._result, sample_rate, batch_size, progress)
 
     def _run(
         self,
         inputs: Iterable[Audio],
         forward: Forward,
-        result: Callable[[str, Iterator[tuple[int, Tensor]]], Result],
+        result: Callable[[str, Iterator[tuple[int, Any]]], Result],
         sample_rate: int | None,
         batch_size: int | None,
         progress: Callable[[float], object],
@@ -99,7 +104,7 @@ class SpeechTask(AudioCalls[Result]):
         seconds, min_fill = (30, self.min_fill) if device.type == "cpu" else (120, 0.5)
         batcher = Batcher(self.sample_rate, self.hop, self.windowing, seconds, batch_size, min_fill, progress)
 
-        def on_device(waveform: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        def on_device(waveform: Tensor, lengths: Tensor) -> Sequence[Any]:
             with torch.no_grad(), evaluating(self.model):
                 return forward(waveform.to(device), lengths.to(device))
 

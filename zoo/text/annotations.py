@@ -82,7 +82,9 @@ def _labels(fields: dict[str, Any]) -> tuple[str | None, Meaning]:
     text, annotated = _string(fields, TEXT_FIELDS), _string(fields, BRACKET_FIELDS)
     if text and text.startswith("{'scenario'") and not fields.keys() & {"intent", "scenario"}:  # NeMo's SLU manifests
         *labels, slots = semantics.parse(text)
-        return None, replace(meaning("_".join(labels), slots), scenario=labels[0], action=labels[1])
+        if labels == [semantics.UNKNOWN] * 2:
+            raise ValueError("its text does not parse as a scenario, an action and entities")
+        return None, replace(meaning(semantics.intent(*labels), slots), scenario=labels[0], action=labels[1])
     scenario, action = _string(fields, ("scenario_str", "scenario")), _string(fields, ("action",))
     # SLURP's own `intent` is sometimes out of step with these two, which its scorer uses.
     intent = f"{scenario}_{action}" if scenario and action else _string(fields, INTENT_FIELDS)

@@ -90,10 +90,12 @@ def find(path: Path) -> Path | None:
 
 def convert(path: Path) -> nn.Module:
     source = archive.read(path)
-    kind = str(source.config.get("target", "")).rpartition(".")[2]
-    bare = SELF_SUPERVISED.fullmatch(kind) or "decoder" not in source.config
+    target, decoder = str(source.config.get("target", "")).rpartition(".")[2], source.config.get("decoder")
+    # The decoder tells the kind of model, as the target may be a user's own subclass.
+    kind = str(decoder.get("_target_") if isinstance(decoder, dict) else decoder).rpartition(".")[2]
+    bare = SELF_SUPERVISED.fullmatch(target) or decoder is None
     if not bare and kind not in HEADS:
-        raise CheckpointError(f"{path}: the model {kind or '(no target)'} is not implemented, only {', '.join(HEADS)}")
+        raise CheckpointError(f"{path}: {target} with the decoder {kind} is not implemented, only {', '.join(HEADS)}")
     try:
         with torch.device("meta"):
             encoder = Conformer(_encoder_config(source))
@@ -121,7 +123,7 @@ def convert(path: Path) -> nn.Module:
 
 
 def their_name(ours: str, config: ConformerConfig, head_names: dict[str, str]) -> str:
-    # NeMo numbers its convolutions and their activations in one list.
+    # NeMo numbers them in one list: convolution, ReLU, and so on; from the second on, a separable one takes two places.
     if conv := re.search(r"subsampling\.convs\.(\d+)\.(?:(\d)\.)?(\w+)", ours):
         number = int(conv[1])
         place = 3 * number - 1 + int(conv[2]) if config.separable and number else 2 * number
@@ -131,10 +133,7 @@ def their_name(ours: str, config: ConformerConfig, head_names: dict[str, str]) -
 
 def _squeezed(tensor: Tensor, like: Tensor) -> Tensor:
     """Their 1x1 convolutions are our linear layers, and their mel filters have a batch axis."""
-    for axis in (-1, 0):
-        if tensor.ndim == like.ndim + 1 == 3:
-            tensor = tensor.squeeze(axis)
-    return tensor
+    return tensor.squeeze(-1 if tensor.shape[-1] == 1 else 0) if (tensor.ndim, like.ndim) == (3, 2) else tensor
 
 
 def _encoder_config(source: Archive) -> ConformerConfig:
@@ -252,9 +251,4 @@ def _seq2seq(encoder: Conformer, source: Archive) -> Converted:
     return Seq2Seq(encoder, config, tokenizer), SEQ2SEQ_NAMES | names
 
 
-HEADS = {
-    "EncDecCTCModel": _ctc,
-    "EncDecCTCModelBPE": _ctc,
-    "EncDecSpeakerLabelModel": _classifier,
-    "SLUIntentSlotBPEModel": _seq2seq,
-}
+HEADS = {"ConvASRDecoder": _ctc, "SpeakerDecoder": _classifier, "TransformerDecoder": _seq2seq}

@@ -52,7 +52,7 @@ def _members(path: Path) -> dict[str, bytes]:
                 limit = {CONFIG: MAX_CONFIG_BYTES, WEIGHTS: MAX_WEIGHTS_BYTES}.get(name, MAX_FILE_BYTES)
                 if count == MAX_MEMBERS:
                     raise CheckpointError(f"{path}: has more than the limit of {MAX_MEMBERS} members")
-                if member.isfile() and (name in (CONFIG, WEIGHTS) or name.endswith("tokenizer.model")):
+                if member.isfile() and (name in (CONFIG, WEIGHTS) or name.endswith(".model")):
                     if member.size > limit:
                         raise CheckpointError(f"{path}: its {name} is larger than the limit of {limit >> 20} MiB")
                     members[name] = archive.extractfile(member).read()  # type: ignore[union-attr]

@@ -29,11 +29,7 @@ class Module:
         kind = str(given.get("_target_", given.get("cls"))).rpartition(".")[2]
         if self.classes and kind not in self.classes:
             raise CheckpointError(f"{where}: the {section} {kind} is not implemented, only {' or '.join(self.classes)}")
-        refused = [
-            f"{section}.{name} = {value!r:.40}"
-            for name, value in given.items()
-            if (value not in self.only[name] if name in self.only else value and not self._knows(str(name)))
-        ]
+        refused = [f"{section}.{name} = {value!r:.40}" for name, value in given.items() if not self._takes(name, value)]
         if refused:
             raise CheckpointError(f"{where}: options that are not implemented: {some(refused)}")
         options = self.defaults | {name: value for name, value in given.items() if name in self.defaults}
@@ -41,8 +37,10 @@ class Module:
             raise CheckpointError(f"{where}: its config has no {section}.{missing[0]}")
         return options
 
-    def _knows(self, name: str) -> bool:
-        return name in self.defaults or name == "_target_" or re.fullmatch(self.ignored, name) is not None
+    def _takes(self, name: str, value: Any) -> bool:
+        if name in self.only:
+            return value in self.only[name]
+        return not value or name in (*self.defaults, "_target_") or re.fullmatch(self.ignored, str(name)) is not None
 
 
 PREPROCESSOR = Module(
@@ -53,8 +51,9 @@ PREPROCESSOR = Module(
         "normalize": "per_feature", "dither": 1e-5, "pad_to": 16,
     },
     {
-        "normalize": ("per_feature", "NA", "None", "none", None), "log": (True,), "log_zero_guard_type": ("add",),
-        "frame_splicing": (1,), "mag_power": (2,), "window": ("hann", "hamming", "blackman", "bartlett"),
+        "normalize": ("per_feature", "NA", "None", "none", None, False), "log": (True,),
+        "log_zero_guard_type": ("add",), "frame_splicing": (1,), "mag_power": (2,),
+        "window": ("hann", "hamming", "blackman", "bartlett"),
     },
     "lowfreq|highfreq|mel_norm|nb_augmentation_prob|nb_max_freq|stft_conv|stft_exact_pad",
 )  # fmt: skip
@@ -101,4 +100,4 @@ TOKEN_HEAD = Module(
     {"num_layers": (1,)},
     "hidden_size|num_classes|activation|log_softmax|dropout|use_transformer_init",
 )
-TOKENIZER = Module((), {"model_path": None}, {"type": ("bpe",)}, "dir|vocab_path|spe_tokenizer_vocab")
+TOKENIZER = Module((), {"model_path": None}, {"type": ("bpe", "BPE")}, "dir|vocab_path|spe_tokenizer_vocab")
