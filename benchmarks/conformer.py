@@ -4,6 +4,7 @@ NeMo saves the models, with random weights. Each contender has its own process a
 its answer, in float32, one clip at a time. SLU is made to write exactly 100 tokens, by banning the ones that end it.
 """
 
+import copy
 import os
 import statistics
 import subprocess
@@ -19,10 +20,11 @@ from contenders import HERE, Contender, install_peers, serve
 
 NEMO = HERE / ".peers-nemo" / "bin" / "python"
 REFERENCES, SAMPLE = HERE.parent / "tests" / "references", HERE.parent / "samples" / "command.wav"
-TOKENS, END_IDS, ROUNDS = 100, [2, 3], 7
+TOKENS, END_IDS, ROUNDS = 100, [2, 3], 5
 # The model, the seconds of audio, and the beam.
 WORKLOADS = {
     "SLU, 3 s, beam 32": ("slu", 3, 32),
+    "SLU, 3 s, beam 32, the search alone": ("search", 3, 32),
     "SLU, 3 s, greedy": ("slu", 3, 1),
     "LangID, 6 s": ("langid", 6, None),
     "LangID, 30 s": ("langid", 30, None),
@@ -40,17 +42,25 @@ print("source", answer, flush=True)
 """
 
 
+def speech(folder, seconds):
+    return np.resize(np.load(folder / "speech.npy"), seconds * 16_000)
+
+
 def zoo_engine(folder):
     import zoo
 
     kinds = {"slu": zoo.SLU, "langid": zoo.LangID, "ctc": zoo.ASR}
     tasks = {name: kind.load(folder / name / "model.nemo", device="cpu") for name, kind in kinds.items()}
     tasks["slu"].model.output.bias.data[END_IDS] = -1e4
+    tasks["search"] = zoo.SLU(copy.copy(tasks["slu"].model))
+    with torch.no_grad():
+        memory = tasks["slu"].model.encode(torch.from_numpy(speech(folder, 3))[None])
+    tasks["search"].model.encode = lambda *_: memory
 
     def run(model, samples, beam):
         options = {"beam": beam, "unconstrained": True, "max_tokens": TOKENS} if beam else {}
         result = tasks[model](samples, sample_rate=16_000, **options)
-        return getattr(result, {"slu": "raw", "langid": "language", "ctc": "text"}[model])
+        return getattr(result, {"langid": "language", "ctc": "text"}.get(model, "raw"))
 
     return run
 
@@ -63,10 +73,13 @@ def nemo_engine(folder):
     models = {name: Original(folder / name / "model.nemo") for name in ("slu", "langid", "ctc")}
     models["slu"].classifier.mlp.layer0.bias.data[END_IDS] = -1e4
 
+    with torch.no_grad():
+        memory = models["slu"].encode(torch.from_numpy(speech(folder, 3)))
+
     @torch.inference_mode()
     def run(name, samples, beam):
-        model = models[name]
-        encoded, frames = model.encode(torch.from_numpy(samples))
+        model = models["slu" if name == "search" else name]
+        encoded, frames = memory if name == "search" else model.encode(torch.from_numpy(samples))
         if beam:
             return model.tokenizer.decode(model.search(encoded, frames, beam, TOKENS + (beam == 1)))
         if name == "langid":
@@ -88,7 +101,7 @@ def contend(name, folder):
 
     def load(workload):
         model, seconds, beam = WORKLOADS[workload]
-        return model, np.resize(np.load(folder / "speech.npy"), seconds * 16_000), beam
+        return model, speech(folder, seconds), beam
 
     serve(build, load)
 
