@@ -133,9 +133,12 @@ class DotProduct(nn.Module):
         dropout = self.dropout if self.training else 0.0
         return F.scaled_dot_product_attention(query, key, value, mask, dropout_p=dropout, scale=self.scale)
 
+    def scale_for(self, query: Tensor) -> float:
+        return self.scale or query.shape[-1] ** -0.5
+
     def weights(self, query: Tensor, key: Tensor, mask: Tensor) -> Tensor:
         """The softmax, which the fused kernel never holds whole: [B, H, queries, keys]."""
-        scores = (key @ query.mT).mT * (self.scale or query.shape[-1] ** -0.5)
+        scores = (key @ query.mT).mT * self.scale_for(query)
         scores = scores + mask if mask.is_floating_point() else scores.masked_fill(~mask, torch.finfo(scores.dtype).min)
         return scores.softmax(-1)
 

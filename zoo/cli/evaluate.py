@@ -1,7 +1,8 @@
-"""`zoo evaluate`. Each task returns whether any input failed."""
+"""`zoo evaluate`. Each task gives its scores and their summary."""
 
 import os
 from argparse import Namespace
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -18,6 +19,7 @@ from ..tasks.nlu import NLU, Annotation
 from ..tasks.slu import Semantics
 from ..text import annotations
 from ..text.language_metrics import language_scores
+from ..text.manifest import Row
 from ..text.meaning_metrics import Meaning
 from ..text.metrics import error_rates
 from ..text.normalize import NORMALIZERS
@@ -33,6 +35,14 @@ def evaluate(args: Namespace) -> bool:
     return bool(scores["failed"])
 
 
+def _answers(
+    task: Any, rows: Iterable[Row], args: Namespace, answer: Callable[[Any], Any], **options: Any
+) -> list[Any]:
+    """For each row's recording, the part of the task's result that is scored, or the error."""
+    results = Results(task, [Input(str(row.audio), row.audio) for row in rows], args, **options)
+    return [result if isinstance(result, ZooError) else answer(result) for _, result in results]
+
+
 def _transcripts(args: Namespace) -> tuple[dict[str, Any], str]:
     rows = evaluation.references(args.manifest)
     check_free(args.output, args.overwrite, [args.manifest, args.predictions, *(str(row.audio) for row in rows)])
@@ -41,8 +51,7 @@ def _transcripts(args: Namespace) -> tuple[dict[str, Any], str]:
             reported(text) for text in evaluation.stored_predictions(rows, args.predictions)
         ]
     else:
-        results = Results(load(ASR, args.model, args), [Input(str(row.audio), row.audio) for row in rows], args)
-        outcomes = [result if isinstance(result, ZooError) else result.text for _, result in results]
+        outcomes = _answers(load(ASR, args.model, args), rows, args, lambda result: result.text)
 
     # Leaving a failed recording out would flatter the score, so it counts as an empty transcript.
     failed = sum(isinstance(outcome, ZooError) for outcome in outcomes)
@@ -62,9 +71,8 @@ def _languages(args: Namespace) -> tuple[dict[str, Any], str]:
     if args.predictions is not None:
         outcomes: list[Any] = [reported(code) for code in evaluation.stored_languages(rows, args.predictions)]
     else:
-        inputs = [Input(str(row.audio), row.audio) for row in rows]
-        results = Results(load(LangID, args.model, args), inputs, args, languages=args.languages)
-        outcomes = [result if isinstance(result, ZooError) else result.language for _, result in results]
+        task = load(LangID, args.model, args)
+        outcomes = _answers(task, rows, args, lambda result: result.language, languages=args.languages)
 
     failed = sum(isinstance(outcome, ZooError) for outcome in outcomes)
     scores = language_scores(
@@ -112,13 +120,8 @@ def _understood(references: References, args: Namespace) -> list[tuple[annotatio
     if not any(map(os.path.exists, files)):
         raise ManifestError(f"{args.manifest}: none of its recordings, such as {files[0]}, is there; see --audio")
     check_free(args.output, args.overwrite, files)
-    results = Results(
-        load_understanding(args), [Input(str(row.audio), row.audio) for row in rows], args, **nlu_options(args)
-    )
-    return [
-        (example, result if isinstance(result, ZooError) else _meaning(result))
-        for example, (_, result) in zip(examples, results, strict=True)
-    ]
+    outcomes = _answers(load_understanding(args), rows, args, _meaning, **nlu_options(args))
+    return list(zip(examples, outcomes, strict=True))
 
 
 def _meaning(result: Annotation | Semantics) -> Meaning:

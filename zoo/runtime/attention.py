@@ -63,7 +63,7 @@ class UnfusedDotProduct(Twin, DotProduct):
         if queries == 1 and batch >= self.MIN_ROWS:
             return self.weights(query, key, mask) @ value
         if queries >= self.MIN_FRAMES and mask.shape == (batch, 1, 1, key.shape[2]) and not mask.is_floating_point():
-            return _head_by_head(query * (self.scale or query.shape[-1] ** -0.5), key, value, mask[:, 0, 0])
+            return _head_by_head(query * self.scale_for(query), key, value, mask[:, 0, 0])
         return DotProduct.forward(self, query, key, value, mask)
 
 
@@ -82,7 +82,7 @@ class LongRelativeAttention(Twin, RelativeAttention):
         def position_scores(row: int, head: int) -> Tensor:
             return by_key(onednn.linear(for_position[row, head].contiguous(), positions[0, head].contiguous()))
 
-        query = for_content * (self.attend.scale or key.shape[-1] ** -0.5)
+        query = for_content * self.attend.scale_for(for_content)
         return _head_by_head(query, key, value, mask, position_scores)
 
 

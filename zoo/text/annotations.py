@@ -87,7 +87,7 @@ def _labels(fields: dict[str, Any]) -> tuple[str | None, Meaning]:
         return None, replace(meaning(semantics.intent(*labels), slots), scenario=labels[0], action=labels[1])
     scenario, action = _string(fields, ("scenario_str", "scenario")), _string(fields, ("action",))
     # SLURP's own `intent` is sometimes out of step with these two, which its scorer uses.
-    intent = f"{scenario}_{action}" if scenario and action else _string(fields, INTENT_FIELDS)
+    intent = semantics.intent(scenario, action) if scenario and action else _string(fields, INTENT_FIELDS)
 
     if "entities" in fields:
         found = Meaning(intent, tuple(_entity(entity, fields) for entity in _decoded(fields["entities"]) or ()))
