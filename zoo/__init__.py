@@ -9,7 +9,6 @@ if TYPE_CHECKING:
     from . import audio, layers, models, runtime
     from .audio import Segment
     from .checkpoint import convert, load, save
-    from .decoding.ctc import Transcript, Word
     from .key_values import Cache
     from .tagging import Tagging
     from .tasks.asr import ASR
@@ -18,8 +17,10 @@ if TYPE_CHECKING:
     from .tasks.generator import Generation, Generator
     from .tasks.langid import Identification, LangID
     from .tasks.nlu import NLU, Annotation, Slot, TimedSlot
+    from .tasks.router import Router
     from .tasks.slu import SLU, Semantics
     from .tokenizer import Tokenizer
+    from .transcript import Transcript, Word
     from .vocabulary import Vocabulary
 
 __version__ = "0.1.0"
@@ -41,6 +42,7 @@ __all__ = [
     "LangID",
     "ManifestError",
     "OptionError",
+    "Router",
     "Segment",
     "Semantics",
     "Slot",
@@ -74,15 +76,16 @@ _HOMES = {
     "Generator": "tasks.generator",
     "Identification": "tasks.langid",
     "LangID": "tasks.langid",
+    "Router": "tasks.router",
     "Segment": "audio",
     "Semantics": "tasks.slu",
     "Slot": "tasks.nlu",
     "Tagging": "tagging",
     "TimedSlot": "tasks.nlu",
     "Tokenizer": "tokenizer",
-    "Transcript": "decoding.ctc",
+    "Transcript": "transcript",
     "Vocabulary": "vocabulary",
-    "Word": "decoding.ctc",
+    "Word": "transcript",
     "convert": "checkpoint",
     "load": "checkpoint",
     "save": "checkpoint",

@@ -12,6 +12,14 @@ class KeyValues:
     def __init__(self) -> None:
         self.size = 0
         self._buffers: list[Tensor] = []  # the keys and the values, each [B, H, room, d]
+        self._lent = False  # they are another cache's, so they must not be written
+        self.query: Tensor | None = None  # the last that was put to a memory, for those who want its attention weights
+
+    def lend(self, rows: slice) -> "KeyValues":
+        """These rows, with no copy until the borrower moves one."""
+        other = KeyValues()
+        other.size, other._buffers, other._lent = self.size, [buffer[rows] for buffer in self._buffers], True
+        return other
 
     def read(self) -> tuple[Tensor, Tensor]:
         keys, values = self._buffers
@@ -34,7 +42,9 @@ class KeyValues:
     def keep_rows(self, rows: list[int]) -> None:
         """Keep these rows, in this order. Only those that change place are copied."""
         moves = [(place, row) for place, row in enumerate(rows) if place != row]
-        if moves and self._buffers:
+        if moves and self._lent:
+            self._buffers, self._lent = [buffer[rows] for buffer in self._buffers], False
+        elif moves and self._buffers:
             places, sources = torch.tensor(moves).T
             for filled in self.read():
                 filled[places] = filled[sources]
@@ -59,6 +69,12 @@ class Cache:
     def size(self) -> int:
         """How many slots are filled."""
         return self.own[0].size
+
+    def afresh(self, rows: slice = slice(None)) -> "Cache":
+        """A cache for other tokens over the same memory, or these rows of it."""
+        other = Cache()
+        other.memory.update({number: layer.lend(rows) for number, layer in self.memory.items()})
+        return other
 
     def keep_rows(self, rows: list[int]) -> None:
         for layer in (*self.own.values(), *self.memory.values()):

@@ -56,6 +56,16 @@ def sinusoids(positions: Tensor, dim: int) -> Tensor:
     return torch.stack([angles.sin(), angles.cos()], -1).flatten(1)
 
 
+def mel_filters(mels: int, fft_size: int, sample_rate: int) -> Tensor:
+    """[mels, bins]: triangles of equal area on Slaney's scale, which is linear to 1 kHz and logarithmic above."""
+    step, top = math.log(6.4) / 27, sample_rate / 2
+    scale = torch.linspace(0, top * 0.015 if top < 1000 else 15 + math.log(top / 1000) / step, mels + 2).double()
+    edges = torch.where(scale < 15, scale / 0.015, 1000 * torch.exp(step * (scale - 15)))[:, None]  # in Hz
+    low, peak, high, bins = edges[:-2], edges[1:-1], edges[2:], torch.fft.rfftfreq(fft_size, 1 / sample_rate)
+    triangles = torch.minimum((bins - low) / (peak - low), (high - bins) / (high - peak)).clamp(min=0)
+    return (triangles * 2 / (high - low)).float()
+
+
 def centre(x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
     """[B, T, C] less each channel's mean over its utterance, with zero padding; and the variances [B, 1, C]."""
     padding = ~length_mask(lengths, x.shape[1])[..., None]  # [B, T, 1]
@@ -151,13 +161,13 @@ class Attention(nn.Module):
 
     def __init__(
         self, dim: int, heads: int, dropout: float, *,
-        head_dim: int | None = None, bias: bool = True, scale: float | None = None,
+        head_dim: int | None = None, bias: bool = True, key_bias: bool = True, scale: float | None = None,
     ) -> None:  # fmt: skip
         super().__init__()
         self.heads = heads
         width = dim if head_dim is None else heads * head_dim
         self.query = nn.Linear(dim, width, bias)
-        self.key = nn.Linear(dim, width, bias)
+        self.key = nn.Linear(dim, width, bias and key_bias)  # its bias cancels in the softmax
         self.value = nn.Linear(dim, width, bias)
         self.attend = DotProduct(dropout, scale)
         self.output = nn.Linear(width, dim, bias)
@@ -176,7 +186,7 @@ class Attention(nn.Module):
             query, cache = self._split(self.query(x)), cache or KeyValues()
             if not cache.size:
                 cache.append(self._split(self.key(memory)), self._split(self.value(memory)))
-            key, value = cache.read()
+            (key, value), cache.query = cache.read(), query
         found = self.attend(query, key, value, mask[:, None, None] if mask.ndim == 2 else mask)  # [B, H, T, d]
         return found.transpose(1, 2).flatten(2)
 

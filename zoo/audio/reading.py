@@ -20,9 +20,10 @@ from numpy.typing import NDArray
 
 from ..errors import AudioError, reason
 from .segment import Segment
+from .spool import Spool
 
 Samples = NDArray[np.float32]
-Audio = str | os.PathLike[str] | Segment | bytes | bytearray | memoryview | BinaryIO | np.ndarray | torch.Tensor
+Audio = str | os.PathLike[str] | Segment | Spool | bytes | bytearray | memoryview | BinaryIO | np.ndarray | torch.Tensor
 
 _log = logging.getLogger(__name__)
 
@@ -41,6 +42,8 @@ def name_of(audio: Audio) -> str:
         return os.fsdecode(audio)
     if isinstance(audio, Segment):
         return str(audio)
+    if isinstance(audio, Spool):
+        return audio.name
     name = getattr(audio, "name", None) if hasattr(audio, "read") else None
     return name if isinstance(name, str) else f"<{type(audio).__name__}>"
 
@@ -55,6 +58,9 @@ def stream(audio: Audio, rate: int = 16_000, *, sample_rate: int | None = None) 
     try:
         if isinstance(audio, np.ndarray | torch.Tensor):
             blocks = _resample(_array_frames(audio, sample_rate), rate)
+        elif isinstance(audio, Spool):
+            frames = (frame for block in audio.blocks() for frame in _array_frames(block, audio.rate))
+            blocks = audio.blocks() if audio.rate == rate else _resample(frames, rate)
         else:
             blocks = _decode(audio, rate)
         for block in blocks:

@@ -13,20 +13,25 @@ from ..models.heads import CTC, Classifier, ClassifierConfig, CTCConfig, Head, S
 from ..models.hubert import Hubert, HubertConfig
 from ..models.t5 import T5, T5Config
 from ..models.transformer import TransformerConfig
+from ..models.whisper import Whisper, WhisperConfig, WhisperEncoder
 from ..runtime import kind_of
-from .files import is_tied, make_config
+from .files import make_config, tied_embedding
 
 REMOVED = "removed"
 
 # For each section of a config, its types: their module and its config.
 TYPES: dict[str, dict[str, tuple[Any, Any]]] = {
-    "encoder": {"hubert": (Hubert, HubertConfig), "conformer": (Conformer, ConformerConfig)},
+    "encoder": {
+        "hubert": (Hubert, HubertConfig),
+        "conformer": (Conformer, ConformerConfig),
+        "whisper": (WhisperEncoder, WhisperConfig),
+    },
     "head": {
         "ctc": (CTC, CTCConfig),
         "classifier": (Classifier, ClassifierConfig),
         "seq2seq": (Seq2Seq, TransformerConfig),
     },
-    "model": {"t5": (T5, T5Config)},
+    "model": {"t5": (T5, T5Config), "whisper": (Whisper, WhisperConfig)},
 }
 CLASS_NAMES = {CTC: "vocabulary", Classifier: "labels"}  # the attribute that names a head's classes
 
@@ -89,7 +94,16 @@ def _current_config(part: Any) -> Any:
             encoder_depth=len(part.encoder.layers),
             decoder_depth=len(part.decoder.layers),
             vocabulary_size=getattr(part.embedding, "num_embeddings", part.config.vocabulary_size),
-            tied=is_tied(part),
+            tied=tied_embedding(part) is not None,
+        )
+    if isinstance(part, WhisperEncoder):
+        return replace(part.config, encoder_depth=len(part.layers))
+    if isinstance(part, Whisper):
+        return replace(
+            part.config,
+            encoder_depth=len(part.encoder.layers),
+            decoder_depth=len(part.decoder.layers),
+            vocabulary_size=getattr(part.output, "out_features", part.config.vocabulary_size),
         )
     return part.config
 

@@ -5,6 +5,7 @@ import re
 import typing
 from collections.abc import Mapping
 from dataclasses import fields
+from operator import attrgetter
 from pathlib import Path
 from typing import IO, Any, Literal, TypeVar
 
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 
 from ..errors import CheckpointError, reason
 from ..models.t5 import T5
+from ..models.whisper import Whisper
 from ..tokenizer import Tokenizer
 
 Config = TypeVar("Config")
@@ -75,23 +77,28 @@ def unpickle_tensors(file: Path | IO[bytes], path: Path) -> dict[str, Tensor]:
     return content
 
 
-def is_tied(model: nn.Module) -> bool:
-    return isinstance(model, T5) and getattr(model.output, "weight", None) is getattr(model.embedding, "weight", model)
+def tied_embedding(model: nn.Module) -> str | None:
+    """The name of the embedding's weight, if the output layer shares it."""
+    if not isinstance(model, T5 | Whisper):
+        return None
+    name = "embedding" if isinstance(model, T5) else "decoder.embedding"
+    shared = getattr(model.output, "weight", None) is getattr(attrgetter(name)(model), "weight", model)
+    return f"{name}.weight" if shared else None
 
 
 def stored_weights(model: nn.Module) -> dict[str, Tensor]:
     """The state dict, less an output layer that is the embedding."""
     weights = model.state_dict()
-    if is_tied(model):
+    if tied_embedding(model):
         del weights["output.weight"]
     return weights
 
 
 def assign_weights(model: nn.Module, weights: Mapping[str, Tensor], *, copy: bool = False) -> None:
     """The reverse of `stored_weights`. The tensors become the model's own, unless they are to be copied."""
-    if is_tied(model):
-        shared = nn.Parameter(weights["embedding.weight"])
-        weights = {**weights, "embedding.weight": shared, "output.weight": shared}
+    if embedding := tied_embedding(model):
+        shared = nn.Parameter(weights[embedding])
+        weights = {**weights, embedding: shared, "output.weight": shared}
     model.load_state_dict(weights, assign=not copy)
 
 
@@ -140,7 +147,7 @@ def make_config(kind: type[Config], values: Any, where: Path, spelled: Mapping[s
         if too_deep or not _fits(value, types[name]):
             raise CheckpointError(f"{where}: {(spelled or {}).get(name, name)} = {value!r:.80} is not supported")
     try:
-        return kind(**{name: tuple(value) if isinstance(value, list) else value for name, value in values.items()})
+        return kind(**{name: _frozen(value) for name, value in values.items()})
     except (TypeError, ValueError) as error:
         raise CheckpointError(f"{where}: {error}") from error
 
@@ -164,11 +171,18 @@ def make_tokenizer(model: bytes, settings: dict[str, Any], where: Path, vocabula
     return tokenizer
 
 
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+
+
 def _fits(value: Any, kind: Any) -> bool:
+    if kind is str:  # first, as a vocabulary has very many
+        return type(value) is str
     if typing.get_origin(kind) is Literal:
         return value in typing.get_args(kind)
     if typing.get_origin(kind) is tuple:
-        return isinstance(value, list | tuple) and all(_fits(item, typing.get_args(kind)[0]) for item in value)
+        item_kind = typing.get_args(kind)[0]
+        return isinstance(value, list | tuple) and all(_fits(item, item_kind) for item in value)
     if kind is float:  # every one is a probability or an epsilon
         return type(value) in (int, float) and 0 <= value <= 1
     return type(value) is kind and (kind is not int or 0 <= value < 2**24)

@@ -17,9 +17,11 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from ..byte_pairs import BytePairTokenizer
 from ..errors import CheckpointError, reason
 from ..models.heads import CTC, Classifier, Seq2Seq
 from ..models.t5 import T5
+from ..models.whisper import Whisper
 from ..tagging import Tagging
 from ..tokenizer import Tokenizer
 from ..vocabulary import Vocabulary
@@ -40,9 +42,10 @@ from .files import (
 
 FORMAT, VERSION = "speech-zoo", 1
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
-VOCABULARY, LABELS, TOKENIZER = "vocabulary.json", "labels.json", "tokenizer.model"
-TOKEN_FILES = (VOCABULARY, LABELS, TOKENIZER, TAGGING)
-TABLES = {"ctc": VOCABULARY, "classifier": LABELS, "seq2seq": TAGGING, "t5": TAGGING}  # the one that each type has
+VOCABULARY, LABELS, PIECES, TOKENIZER = "vocabulary.json", "labels.json", "pieces.json", "tokenizer.model"
+TOKEN_FILES = (VOCABULARY, LABELS, PIECES, TOKENIZER, TAGGING)
+# The one table that each type has.
+TABLES = {"ctc": VOCABULARY, "classifier": LABELS, "seq2seq": TAGGING, "t5": TAGGING, "whisper": PIECES}
 
 
 def is_ours(folder: Path) -> bool:
@@ -99,6 +102,8 @@ def _read_files(folder: Path) -> tuple[dict[str, Any], dict[str, Any], dict[str,
         attributes["labels"] = make_labels(table.get("labels"), folder / file)
     elif file == TAGGING:
         attributes["tagging"] = make_config(Tagging, table, folder / file)
+    elif file == PIECES:
+        attributes["tokenizer"] = make_config(BytePairTokenizer, table, folder / file) if table else None
     if "tokenizer" in config:
         attributes["tokenizer"] = _read_tokenizer(folder / TOKENIZER, config["tokenizer"])
     return config, attributes, tensors
@@ -141,6 +146,9 @@ def _small_files(model: nn.Module, folder: Path) -> tuple[dict[str, bytes], dict
         tables[VOCABULARY] = asdict(model.vocabulary)
     if isinstance(model, Classifier):
         tables[LABELS] = {"labels": make_labels(model.labels, folder)}
+    if isinstance(model, Whisper):
+        tokenizer = model.tokenizer
+        tables[PIECES] = {} if tokenizer is None else {"pieces": tokenizer.pieces, "special": tokenizer.special}
     if isinstance(model, T5 | Seq2Seq):
         tables[TAGGING] = asdict(model.tagging)
         if model.tokenizer is not None:

@@ -7,12 +7,13 @@ from .. import __version__
 from ..text.normalize import NORMALIZERS
 
 MODEL = "a catalog name, Hub id, folder or .nemo file"
-SPEECH_MODEL = f"{MODEL}; default: facebook/wav2vec2-base-960h"
+ROUTED = "repeat it as CODE=MODEL for a model for each language"
+ASR_MODEL = f"{MODEL}; {ROUTED}; default: wav2vec2-base-960h for English and whisper-base for the rest"
 # The options of `zoo evaluate` that only some tasks have.
 TASK_OPTIONS = {
-    "asr": {"normalize"},
+    "asr": {"normalize", "beam", "language", "languages", "langid"},
     "nlu": {"split", "beam", "unconstrained"},
-    "slu": {"split", "beam", "unconstrained", "audio", "asr", "nlu"},
+    "slu": {"split", "beam", "unconstrained", "audio", "asr", "nlu", "language", "languages", "langid"},
     "langid": {"languages"},
 }
 
@@ -27,7 +28,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
     transcribe = command("transcribe", "turn speech into text")
     _inputs(transcribe)
-    _model(transcribe)
+    _model(transcribe, ASR_MODEL, action="append")
+    _routing(transcribe)
+    _beam(transcribe)
     _output(transcribe, "write here; a folder for the subtitles of several inputs")
     transcribe.add_argument(
         "--format", choices=["text", "jsonl", "srt", "vtt"], help="default: as the extension of -o says, or text"
@@ -35,7 +38,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
     features = command("features", "save an encoder's layers as safetensors")
     _inputs(features)
-    _model(features)
+    _model(features, f"{MODEL}; default: facebook/wav2vec2-base-960h")
     _output(features, "a file for each input goes here", metavar="DIR", required=True)
     features.add_argument(
         "--layers", type=_layers, metavar="6,9", help="0 is the Transformer's input; default: the encoder's output"
@@ -57,7 +60,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
     identify = command("identify", "find the language of speech")
     _inputs(identify)
-    _model(identify, MODEL)
+    _model(identify, f"{MODEL}; default: openai/whisper-base")
     _languages(identify)
     identify.add_argument("--embedding", action="store_true", help="add each recording's embedding to its jsonl row")
     _lines(identify)
@@ -81,9 +84,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     evaluate.add_argument("--split", help="for nlu and slu: which of MASSIVE's partitions; default: test")
     evaluate.add_argument("--audio", metavar="DIR", help="for slu: where the recordings are; default: by the manifest")
-    _languages(evaluate)
     _cascade(evaluate)
-    _model(evaluate, f"{MODEL}; for slu, an end-to-end model")
+    _model(evaluate, f"{MODEL}; for slu, an end-to-end model; for asr, {ROUTED}", action="append")
     _tagging(evaluate)
     _lines(evaluate)
 
@@ -104,8 +106,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         for option in sorted(set.union(*TASK_OPTIONS.values()) - TASK_OPTIONS[args.task]):
             if getattr(args, option):
                 evaluate.error(f"--{option} does not apply to {args.task}")
-        for option in ("model", "asr", "nlu", "beam", "unconstrained", "languages"):
-            if args.predictions and args.task != "asr" and getattr(args, option):
+        for option in ("model", "asr", "nlu", "beam", "unconstrained", "language", "languages", "langid"):
+            if args.predictions and (args.task, option) != ("asr", "model") and getattr(args, option):
                 evaluate.error(f"--{option} does not apply to stored predictions")
     return args
 
@@ -121,8 +123,15 @@ def _texts(parser: argparse.ArgumentParser) -> None:
 
 
 def _cascade(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--asr", metavar="MODEL", help=f"for speech to text: {SPEECH_MODEL}")
-    parser.add_argument("--nlu", metavar="MODEL", help="for text to intent and slots: a T5 that was trained to tag")
+    parser.add_argument("--asr", action="append", metavar="MODEL", help=f"for speech to text: {ASR_MODEL}")
+    parser.add_argument("--nlu", action="append", metavar="MODEL", help=f"a T5 that was trained to tag; {ROUTED}")
+    _routing(parser)
+
+
+def _routing(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--language", metavar="CODE", help="the spoken language; default: detected")
+    _languages(parser)
+    parser.add_argument("--langid", metavar="MODEL", help="chooses each input's model; default: openai/whisper-base")
 
 
 def _languages(parser: argparse.ArgumentParser) -> None:
@@ -143,8 +152,8 @@ def _lines(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--format", choices=["text", "jsonl"], help="default: as the extension of -o says, or text")
 
 
-def _model(parser: argparse.ArgumentParser, help: str = SPEECH_MODEL) -> None:
-    parser.add_argument("--model", help=help)
+def _model(parser: argparse.ArgumentParser, help: str, action: str = "store") -> None:
+    parser.add_argument("--model", action=action, help=help)
     parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:1, ...; default: a CUDA GPU if there is one")
     parser.add_argument("--precision", choices=["float32", "float16", "bfloat16"], default="float32")
     parser.add_argument(

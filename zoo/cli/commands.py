@@ -12,20 +12,25 @@ from safetensors.torch import save_file
 
 from .. import checkpoint
 from ..errors import OptionError, ZooError
-from ..tasks.asr import ASR
 from ..tasks.features import Features
 from ..tasks.inputs import Input, expand, is_collection
 from ..tasks.langid import Identification, LangID
 from ..text import subtitles
+from ..transcript import Transcript
 from .output import check_free, chosen_format, is_folder, json_line, paths_in, writer
 from .results import Results, each_recording, load
+from .routes import asr_options, load_asr
 
 
 def transcribe(args: Namespace) -> bool:
     form = chosen_format(args.format, args.output, ["jsonl", "srt", "vtt"])
     if form in ("srt", "vtt"):
         return _subtitles(args, form)
-    return each_recording(args, lambda: load(ASR, args.model, args), {}, asdict, lambda transcript: transcript.text)
+
+    def fields(transcript: Transcript) -> dict[str, Any]:
+        return {name: value for name, value in asdict(transcript).items() if value is not None}
+
+    return each_recording(args, lambda: load_asr(args.model, args), asr_options(args), fields, lambda found: found.text)
 
 
 def _subtitles(args: Namespace, form: str) -> bool:
@@ -37,13 +42,13 @@ def _subtitles(args: Namespace, form: str) -> bool:
         raise OptionError(f"subtitles for several inputs need a folder: -o DIR --format {form}")
     if not one_stream and (several or is_folder(args.output)):
         paths = _free_paths(args, inputs, f".{form}")
-        results = Results(load(ASR, args.model, args), inputs, args)
+        results = Results(load_asr(args.model, args), inputs, args, **asr_options(args))
         for _ in results.saved(paths, lambda transcript, path: path.write_text(render(transcript.words), "utf-8")):
             pass
         return results.failed
 
     check_free(args.output, args.overwrite, [*args.inputs, *(item.source for item in inputs)])
-    results = Results(load(ASR, args.model, args), inputs, args)
+    results = Results(load_asr(args.model, args), inputs, args, **asr_options(args))
     with writer(args.output) as write:
         for _, transcript in results:
             if not isinstance(transcript, ZooError):

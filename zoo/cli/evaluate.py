@@ -11,7 +11,6 @@ from tqdm import tqdm
 from ..audio import Segment
 from ..errors import ManifestError, OptionError, ZooError
 from ..tasks import evaluation
-from ..tasks.asr import ASR
 from ..tasks.inputs import Input
 from ..tasks.langid import LangID
 from ..tasks.meaning_evaluation import References
@@ -25,6 +24,7 @@ from ..text.metrics import error_rates
 from ..text.normalize import NORMALIZERS
 from .output import check_free, chosen_format, json_line, writer
 from .results import Results, load, reported
+from .routes import asr_options, language_options, load_asr, one_model
 from .text_commands import load_understanding, nlu_options
 
 
@@ -51,7 +51,7 @@ def _transcripts(args: Namespace) -> tuple[dict[str, Any], str]:
             reported(text) for text in evaluation.stored_predictions(rows, args.predictions)
         ]
     else:
-        outcomes = _answers(load(ASR, args.model, args), rows, args, lambda result: result.text)
+        outcomes = _answers(load_asr(args.model, args), rows, args, lambda result: result.text, **asr_options(args))
 
     # Leaving a failed recording out would flatter the score, so it counts as an empty transcript.
     failed = sum(isinstance(outcome, ZooError) for outcome in outcomes)
@@ -71,7 +71,7 @@ def _languages(args: Namespace) -> tuple[dict[str, Any], str]:
     if args.predictions is not None:
         outcomes: list[Any] = [reported(code) for code in evaluation.stored_languages(rows, args.predictions)]
     else:
-        task = load(LangID, args.model, args)
+        task = load(LangID, one_model(args.model), args)
         outcomes = _answers(task, rows, args, lambda result: result.language, languages=args.languages)
 
     failed = sum(isinstance(outcome, ZooError) for outcome in outcomes)
@@ -104,7 +104,7 @@ def _meanings(args: Namespace) -> tuple[dict[str, Any], str]:
 
 def _annotated(references: References, args: Namespace) -> list[tuple[annotations.Example, Meaning | ZooError]]:
     examples, texts = zip(*references.texts(), strict=True)
-    results = load(NLU, args.model, args).each(texts, batch_size=args.batch_size, **nlu_options(args))
+    results = load(NLU, one_model(args.model), args).each(texts, batch_size=args.batch_size, **nlu_options(args))
     shown = tqdm(results, total=len(texts), unit=" texts", disable=None, delay=1, leave=False)
     return [
         (e, reported(ZooError(f"{e.record.where}: {result}")) if isinstance(result, ZooError) else _meaning(result))
@@ -120,7 +120,8 @@ def _understood(references: References, args: Namespace) -> list[tuple[annotatio
     if not any(map(os.path.exists, files)):
         raise ManifestError(f"{args.manifest}: none of its recordings, such as {files[0]}, is there; see --audio")
     check_free(args.output, args.overwrite, files)
-    outcomes = _answers(load_understanding(args), rows, args, _meaning, **nlu_options(args))
+    task = load_understanding(one_model(args.model), args)
+    outcomes = _answers(task, rows, args, _meaning, **nlu_options(args), **language_options(args))
     return list(zip(examples, outcomes, strict=True))
 
 

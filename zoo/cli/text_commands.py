@@ -11,7 +11,6 @@ from typing import Any
 from tqdm import tqdm
 
 from ..errors import OptionError, ZooError
-from ..tasks.asr import ASR
 from ..tasks.cascade import Cascade
 from ..tasks.generator import Generation, Generator
 from ..tasks.nlu import NLU, Annotation
@@ -19,6 +18,7 @@ from ..tasks.slu import SLU, Semantics
 from ..tasks.text_task import MAX_CHARACTERS
 from .output import check_free, chosen_format, json_line, one_line, writer
 from .results import each_recording, load, reported
+from .routes import language_options, load_cascade
 
 
 def annotate(args: Namespace) -> bool:
@@ -38,17 +38,20 @@ def understand(args: Namespace) -> bool:
     def line(result: Annotation | Semantics) -> str:
         return (f"{result.text}\t" if isinstance(result, Annotation) else "") + _annotation_line(result)
 
-    return each_recording(args, lambda: load_understanding(args), nlu_options(args), _annotation_fields, line)
+    options = nlu_options(args) | language_options(args)
+    return each_recording(args, lambda: load_understanding(args.model, args), options, _annotation_fields, line)
 
 
-def load_understanding(args: Namespace) -> Cascade | SLU:
-    if args.model is not None:
+def load_understanding(model: str | None, args: Namespace) -> Cascade | SLU:
+    if model is not None:
         if args.asr or args.nlu:
             raise OptionError("give either --model, for an end-to-end model, or --asr and --nlu")
-        return load(SLU, args.model, args)
+        if args.langid or language_options(args):
+            raise OptionError("an end-to-end model takes no --language, --languages or --langid")
+        return load(SLU, model, args)
     if args.nlu is None:
         raise OptionError("there is no default model for intent and slots; give --nlu, or an end-to-end --model")
-    return Cascade(load(ASR, args.asr, args), load(NLU, args.nlu, args))
+    return load_cascade(args)
 
 
 def nlu_options(args: Namespace) -> dict[str, Any]:
@@ -97,7 +100,8 @@ def _texts(arguments: Iterable[str]) -> Iterator[tuple[str, str]]:
 
 
 def _annotation_fields(annotation: Annotation | Semantics) -> dict[str, Any]:
-    return {name: value for name, value in asdict(annotation).items() if value or name not in ("truncated", "words")}
+    optional = ("truncated", "words", "language")
+    return {name: value for name, value in asdict(annotation).items() if value or name not in optional}
 
 
 def _annotation_line(annotation: Annotation | Semantics) -> str:

@@ -1,29 +1,13 @@
 """Greedy CTC decoding: take each frame's best class, merge repeats, drop blanks."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from itertools import groupby
 
 import torch
 from torch import Tensor
 
+from ..transcript import Transcript, Word
 from ..vocabulary import Vocabulary
-
-
-@dataclass(frozen=True)
-class Word:
-    word: str
-    start: float
-    """Seconds from the start of the recording."""
-    end: float
-    confidence: float
-    """The probability of the word's least certain token."""
-
-
-@dataclass(frozen=True)
-class Transcript:
-    text: str
-    words: tuple[Word, ...]
 
 
 def greedy(logits: Tensor | Iterable[Tensor], vocabulary: Vocabulary, frame_seconds: float) -> Transcript:

@@ -51,8 +51,10 @@ class Path:
 class Scorer:
     """A decoder, with the memory and the cache of the inputs that are still being searched."""
 
-    def __init__(self, decode: Decode, memory: Tensor, memory_mask: Tensor, temperature: float, pass_size: int) -> None:
-        self.decode, self.memory, self.memory_mask, self.cache = decode, memory, memory_mask, Cache()
+    def __init__(
+        self, decode: Decode, memory: Tensor, memory_mask: Tensor, cache: Cache, temperature: float, pass_size: int
+    ) -> None:
+        self.decode, self.memory, self.memory_mask, self.cache = decode, memory, memory_mask, cache
         self.temperature, self.pass_size = temperature, pass_size
 
     def keep(self, rows: list[int]) -> None:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..errors import OptionError
+from ..key_values import Cache
 from .constraint import Constraint
 from .hypotheses import Decode, Path, Scorer
 
@@ -71,14 +72,16 @@ def search(
     end: int | Collection[int],
     options: Options,
     among: np.ndarray | None = None,
+    cache: Cache | None = None,
 ) -> list[list[Hypothesis]]:
     """The best continuations of each row's prompt, best first; none if the decoder gives NaN.
 
     `among` has the ids, in rising order, that the logits stand for, if `decode` leaves out those never allowed.
+    A `cache` that already has the memory's keys saves computing them again. It is left as it is.
     """
     ends = end if isinstance(end, Collection) else [end]
     beams = [_Beam(request, ends, options, among) for request in requests]
-    scorer = Scorer(decode, memory, memory_mask, options.temperature, options.pass_size)
+    scorer = Scorer(decode, memory, memory_mask, (cache or Cache()).afresh(), options.temperature, options.pass_size)
 
     active = beams
     while active:

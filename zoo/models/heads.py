@@ -17,7 +17,7 @@ from .transformer import TransformerConfig, TransformerDecoder
 
 
 class SpeechEncoder(Protocol):
-    """What a head asks of the module beneath it."""
+    """What a head asks of the module beneath it. One that takes only so much audio also has `max_samples`."""
 
     dim: int
     sample_rate: int

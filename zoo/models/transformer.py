@@ -28,12 +28,14 @@ class TransformerConfig:
     max_tokens: int = 512  # how many positions there are
     search_limit: int = 512  # where a search stops unless told otherwise
     learned_positions: bool = False  # or else sinusoids
+    embedding_norm: bool = True
 
     depth: int = 3
     dim: int = 512
     heads: int = 8
     inner_dim: int = 2048
     activation: Literal["relu", "gelu"] = "relu"
+    key_bias: bool = True
     pre_norm: bool = False  # normalise each branch's input rather than each residual sum
     final_norm: bool = False
     dropout: float = 0.0
@@ -54,8 +56,10 @@ class DecoderLayer(nn.Module):
         dim, heads, dropout = config.dim, config.heads, config.dropout
         activation = nn.ReLU() if config.activation == "relu" else nn.GELU()
         self.pre_norm = config.pre_norm
-        self.attention, self.attention_norm = Attention(dim, heads, dropout), nn.LayerNorm(dim)
-        self.cross_attention, self.cross_attention_norm = Attention(dim, heads, dropout), nn.LayerNorm(dim)
+        self.attention = Attention(dim, heads, dropout, key_bias=config.key_bias)
+        self.attention_norm = nn.LayerNorm(dim)
+        self.cross_attention = Attention(dim, heads, dropout, key_bias=config.key_bias)
+        self.cross_attention_norm = nn.LayerNorm(dim)
         self.feed_forward = FeedForward(dim, config.inner_dim, 0.0, activation=activation)
         self.feed_forward_norm = nn.LayerNorm(dim)
         self.dropout = nn.Dropout(dropout)
@@ -84,7 +88,7 @@ class TransformerDecoder(nn.Module):
         self.embedding = nn.Embedding.from_pretrained(torch.empty(config.vocabulary_size, config.dim), freeze=False)
         table = torch.empty(config.max_tokens, config.dim)
         self.positions = nn.Parameter(table) if config.learned_positions else nn.Buffer(table)
-        self.embedding_norm = nn.LayerNorm(config.dim)
+        self.embedding_norm = nn.LayerNorm(config.dim) if config.embedding_norm else nn.Identity()
         self.dropout = nn.Dropout(config.dropout)
         self.layers = nn.ModuleList(DecoderLayer(config) for _ in range(config.depth))
         self.norm = nn.LayerNorm(config.dim) if config.final_norm else nn.Identity()

@@ -29,12 +29,12 @@ class JointProjections(Twin):
         joint = self.joint
         if not step or not self.applies(x) or not untouched(layers, (nn.Linear,)) or any(p is None for p in parts):
             return Attention.project(self, x)  # type: ignore[arg-type]
-        biases = [bias for layer in layers if (bias := layer.bias) is not None]
-        if 0 < len(biases) < 3:
-            return Attention.project(self, x)  # type: ignore[arg-type]
+        biases = [layer.bias for layer in layers]
+        if present := [bias for bias in biases if bias is not None]:
+            biases = [torch.zeros_like(present[0]) if bias is None else bias for bias in biases]
         if joint is None or not all(map(operator.is_, joint[0], parts)):
             self.joint = joint = parts, onednn.pack(torch.cat([part.to_dense() for part in parts]))
-        y = onednn.linear(x, joint[1], torch.cat(biases) if biases else None)
+        y = onednn.linear(x, joint[1], torch.cat(biases) if present else None)
         return y.view(*x.shape[:2], 3, self.heads, -1).permute(2, 0, 3, 1, 4).unbind()
 
     def release(self) -> None:

@@ -1,21 +1,29 @@
 """Speech to intent and slots, by way of text."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 from ..audio import Audio, name_of
 from ..errors import InputError, TextError, ZooError
+from ..transcript import Transcript
 from .asr import ASR
+from .languages import OTHERS, find, primary
 from .nlu import NLU, Annotation
+from .router import Router
 from .task import AudioCalls, check_call
 from .text_task import BATCH_SIZE, chunks
 
 
 class Cascade(AudioCalls[Annotation]):
-    """`Cascade(asr, nlu)("command.wav")` has the transcript's `.text` and `.words`, an `.intent` and timed `.slots`."""
+    """`Cascade(asr, nlu)("command.wav")` has the transcript's `.text` and `.words`, an `.intent` and timed `.slots`.
 
-    def __init__(self, asr: ASR, nlu: NLU) -> None:
-        if isinstance(asr, NLU) or not hasattr(asr, "each") or not isinstance(nlu, NLU):
+    `nlu` may be a mapping, such as `{"en": english, "fr": french}`, from which the transcript's language chooses.
+    """
+
+    def __init__(self, asr: ASR | Router, nlu: NLU | Mapping[str, NLU]) -> None:
+        taggers = list(nlu.values()) if isinstance(nlu, Mapping) else [nlu]
+        if isinstance(asr, NLU) or not hasattr(asr, "each") or {isinstance(one, NLU) for one in taggers} != {True}:
             raise ZooError(f"Cascade needs an ASR and then an NLU, not {type(asr).__name__} and {type(nlu).__name__}")
         self.asr, self.nlu = asr, nlu
 
@@ -28,8 +36,12 @@ class Cascade(AudioCalls[Annotation]):
         progress: Callable[[float], object] = lambda seconds: None,
         beam: int = 1,
         unconstrained: bool = False,
+        **hearing: Any,
     ) -> Iterator[Annotation | InputError]:
-        """A result or an error for each input, in order. `beam` and `unconstrained` are the NLU's."""
+        """A result or an error for each input, in order.
+
+        `beam` and `unconstrained` are the NLU's. Other options, such as `language`, are the ASR's.
+        """
         check_call(inputs, batch_size)
         names: deque[str] = deque()
 
@@ -37,10 +49,29 @@ class Cascade(AudioCalls[Annotation]):
             names.append(name_of(audio))
             return audio
 
-        heard = self.asr.each(map(named, inputs), sample_rate=sample_rate, batch_size=batch_size, progress=progress)
-        for outcomes in chunks(heard, batch_size or BATCH_SIZE):
-            transcripts = [outcome for outcome in outcomes if not isinstance(outcome, InputError)]
-            annotations = self.nlu.each(transcripts, batch_size=batch_size, beam=beam, unconstrained=unconstrained)
-            for outcome in outcomes:
-                name, result = names.popleft(), outcome if isinstance(outcome, InputError) else next(annotations)
+        hearing |= {"sample_rate": sample_rate, "batch_size": batch_size, "progress": progress}
+        for outcomes in chunks(self.asr.each(map(named, inputs), **hearing), batch_size or BATCH_SIZE):
+            for result in self._annotated(outcomes, batch_size=batch_size, beam=beam, unconstrained=unconstrained):
+                name = names.popleft()
                 yield TextError(f"{name}: its transcript {result}") if isinstance(result, TextError) else result
+
+    def _annotated(self, outcomes: list[Any], **options: Any) -> Iterator[Annotation | InputError]:
+        taggers = [outcome if isinstance(outcome, InputError) else self._tagger(outcome) for outcome in outcomes]
+        annotations = {
+            nlu: nlu.each([outcome for outcome, own in zip(outcomes, taggers, strict=True) if own is nlu], **options)
+            for nlu in set(taggers)
+            if isinstance(nlu, NLU)
+        }
+        return (next(annotations[nlu]) if isinstance(nlu, NLU) else nlu for nlu in taggers)
+
+    def _tagger(self, transcript: Transcript) -> NLU | TextError:
+        if isinstance(self.nlu, NLU):
+            return self.nlu
+        language, taggers = transcript.language, {primary(code): nlu for code, nlu in self.nlu.items()} | dict(self.nlu)
+        if nlu := taggers.get((language and find(language, taggers)) or OTHERS):
+            return nlu
+        if not transcript.text:
+            return next(iter(taggers.values()))  # any gives the same for silence
+        if language is None:
+            return TextError("has no language to choose an NLU by; give the language, or put the ASR in a Router")
+        return TextError(f"is in {language}, and no NLU is mapped to that language")

@@ -13,17 +13,18 @@ from ..layers import checked_layers
 from ..models.conformer import Conformer
 from ..models.heads import Head
 from ..models.hubert import Hubert
+from ..models.whisper import Whisper, WhisperEncoder
 from .task import SpeechTask
 
 
 class Features(SpeechTask[dict[str, Tensor]]):
     """Gives `{"layer_6": [T, D], ...}` for the chosen layers, or else the encoder's `{"output": [T, D]}`."""
 
-    model: Hubert | Conformer
+    model: Hubert | Conformer | WhisperEncoder
 
     def __init__(self, model: nn.Module, layers: Iterable[int] | None = None) -> None:
-        encoder = model.encoder if isinstance(model, Head) else model
-        if not isinstance(encoder, Hubert | Conformer):
+        encoder = model.encoder if isinstance(model, Head | Whisper) else model
+        if not isinstance(encoder, Hubert | Conformer | WhisperEncoder):
             raise ZooError(f"Features needs a speech encoder, not {type(encoder).__name__}")
         self.layers = None if layers is None else checked_layers(layers, len(encoder.layers))
         super().__init__(encoder, encoder)

@@ -11,9 +11,16 @@ from torch import Tensor, nn
 from .. import runtime
 from ..audio import Audio
 from ..audio.windows import Windowing
-from ..errors import AudioError, OptionError, ZooError
+from ..errors import AudioError, CheckpointError, ZooError
 from ..models.heads import Classifier
+from ..models.whisper import Whisper
+from .languages import Languages, chosen
 from .task import SpeechTask, is_audible, load_model
+from .whisper_prompts import Prompts, full_scale
+
+DEFAULT_MODEL = "openai/whisper-base"
+SILENCE_SECONDS = 2  # that Whisper hears after a clip. It was trained on 30 s in all, which costs far more.
+SURE = 0.7
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,8 @@ class Identification:
     probabilities: dict[str, float] = field(default_factory=dict)
     """Of each candidate, highest first. They sum to 1."""
     embedding: Tensor | None = field(default=None, repr=False, compare=False)
+    heard: tuple[str, ...] = ()
+    """Each language that the model is sure of in some window, in order. A mixed recording has several."""
 
 
 @dataclass(frozen=True)
@@ -30,20 +39,25 @@ class _Heard:
     """One window."""
 
     seconds: float  # 0 for silence
+    speech: float  # the probability that it is not mere noise
     logits: Tensor
     embedding: Tensor
 
 
 class LangID(SpeechTask[Identification]):
-    """`LangID.load("model.nemo")("clip.ogg", languages=["en", "fr"]).language`."""
+    """`LangID.load()("clip.ogg", languages=["en", "fr"]).language`."""
 
-    model: Classifier
+    model: Classifier | Whisper
     windowing = Windowing(overlap=0.1)
 
     def __init__(self, model: nn.Module) -> None:
-        if not isinstance(model, Classifier):
-            raise ZooError(f"LangID needs a model with a Classifier head, not {type(model).__name__}")
+        if not isinstance(model, Classifier | Whisper):
+            raise ZooError(f"LangID needs a Whisper or a model with a Classifier head, not {type(model).__name__}")
         super().__init__(model, model.encoder)
+        if isinstance(model, Whisper):
+            if not model.config.multilingual:
+                raise ZooError("LangID needs a multilingual Whisper, and this one knows only English")
+            self.windowing = Windowing(whole=30, size=15, overlap=0)
 
     @classmethod
     def load(
@@ -53,12 +67,17 @@ class LangID(SpeechTask[Identification]):
         device: str | torch.device = "auto",
         precision: str = "float32",
     ) -> "LangID":
-        """Load a catalog name, Hub id, folder or .nemo file, and pack it for inference."""
-        return cls(runtime.pack(load_model(model, Classifier, "language ID", device, precision)))
+        """Load the default model, or a catalog name, Hub id, folder or .nemo file, and pack it for inference."""
+        name = DEFAULT_MODEL if model is None else model
+        loaded = runtime.pack(load_model(name, (Classifier, Whisper), "language ID", device, precision))
+        try:
+            return cls(loaded)
+        except ZooError as error:
+            raise CheckpointError(f"{name}: {error}") from error
 
     @property
     def languages(self) -> tuple[str, ...]:
-        return self.model.labels
+        return Prompts(self.model).languages if isinstance(self.model, Whisper) else self.model.labels
 
     def each(
         self,
@@ -67,41 +86,39 @@ class LangID(SpeechTask[Identification]):
         sample_rate: int | None = None,
         batch_size: int | None = None,
         progress: Callable[[float], object] = lambda seconds: None,
-        languages: Iterable[str] | str | None = None,
+        languages: Languages | None = None,
     ) -> Iterator[Identification | AudioError]:
         """A result or an error for each input, in order. `languages` are the candidates, by default all."""
-        result = partial(self._identification, self._candidates(languages))
+        result = partial(self._identification, chosen(languages, self.languages))
         return self._run(inputs, self._hear, result, sample_rate, batch_size, progress)
 
-    def _candidates(self, languages: Iterable[str] | str | None) -> list[int]:
-        if languages is None:
-            return list(range(len(self.languages)))
-        known = {code.lower(): index for index, code in enumerate(self.languages)}
-        known |= {code: index for index, code in enumerate(self.languages)}
-        codes = [str(code).strip() for code in (languages.split(",") if isinstance(languages, str) else languages)]
-        if (unknown := [code for code in codes if code not in known and code.lower() not in known]) or not codes:
-            problem = f"does not know {', '.join(map(repr, unknown))}" if codes else "was given no candidates"
-            raise OptionError(f"the model {problem}; its languages are {', '.join(self.languages)}")
-        return sorted({known[code if code in known else code.lower()] for code in codes})
-
     def _hear(self, waveform: Tensor, lengths: Tensor) -> list[_Heard | None]:
-        embeddings = self.model.embed(waveform, lengths)
-        logits = self.model.classify(embeddings).float().cpu()
-        seconds = (lengths * is_audible(waveform, lengths, self.sample_rate) / self.sample_rate).tolist()
-        rows = map(_Heard, seconds, logits, embeddings.float().cpu())
+        seconds = (lengths * is_audible(waveform, lengths, self.sample_rate) / self.sample_rate).cpu()
+        if isinstance(self.model, Whisper):
+            memory = self.model.encode(full_scale(waveform), lengths, round(SILENCE_SECONDS / self.frame_seconds))
+            opening = Prompts(self.model).opening(*memory)
+            logits, embeddings, speech = opening.languages, opening.state, 1 - opening.no_speech
+        else:
+            embeddings = self.model.embed(waveform, lengths)
+            logits, speech = self.model.classify(embeddings).float().cpu(), torch.ones(len(waveform))
+        rows = map(_Heard, seconds.tolist(), speech.tolist(), logits, embeddings.float().cpu())
         return [None if row.logits.isnan().any() else row for row in rows]
 
     def _identification(
-        self, candidates: list[int], name: str, windows: Iterator[tuple[int, _Heard]]
+        self, candidates: list[str], name: str, windows: Iterator[tuple[int, _Heard]]
     ) -> Identification:
         """A long recording gets the mean of its windows' probabilities, so a mixed one shows each language's share."""
-        seconds, probabilities, embedding = 0.0, torch.zeros(()), torch.zeros(())
+        places = list(map(self.languages.index, candidates))
+        seconds, probabilities, embedding, heard = 0.0, torch.zeros(()), torch.zeros(()), []
         for _, window in windows:
-            seconds += window.seconds
-            probabilities = probabilities + window.seconds * window.logits[candidates].softmax(0)
-            embedding = embedding + window.seconds * window.embedding
+            weight, own = window.seconds * max(window.speech, 1e-3), window.logits[places].softmax(0)
+            seconds += weight
+            probabilities = probabilities + weight * own
+            embedding = embedding + weight * window.embedding
+            if weight and window.speech * own.max() >= SURE:
+                heard.append(candidates[int(own.argmax())])
         if not seconds:
             return Identification()
-        shares = zip((self.languages[index] for index in candidates), (probabilities / seconds).tolist(), strict=True)
+        shares = zip(candidates, (probabilities / seconds).tolist(), strict=True)
         ranked = dict(sorted(shares, key=lambda pair: -pair[1]))
-        return Identification(next(iter(ranked)), ranked, embedding / seconds)
+        return Identification(next(iter(ranked)), ranked, embedding / seconds, tuple(dict.fromkeys(heard)))

@@ -10,11 +10,11 @@ import torch
 from torch import nn
 
 from .. import runtime
-from ..decoding.ctc import Transcript, Word
 from ..decoding.search import Hypothesis, Options, Request
 from ..decoding.tags import LabelGrammar, OpenGrammar
 from ..errors import CheckpointError, TextError, ZooError
 from ..tagging import OUTSIDE, Part, fitted, runs
+from ..transcript import Transcript, Word
 from .text_task import Job, TextTask, checked_text, load_t5, quoted
 
 MAX_WORDS = 500
@@ -49,6 +49,8 @@ class Annotation:
     """The model did not end by itself. That takes `unconstrained`, or a model with no label set."""
     words: tuple[Word, ...] = ()
     """With their times, if the text came from speech."""
+    language: str | None = None
+    """The transcript's."""
 
 
 class NLU(TextTask[Annotation]):
@@ -105,8 +107,9 @@ class NLU(TextTask[Annotation]):
     def _plan(
         self, grammar: LabelGrammar | OpenGrammar | None, given: str | Transcript
     ) -> Job[Annotation] | Annotation:
-        text, timed = (given.text, given.words) if isinstance(given, Transcript) else (given, ())
-        if len(words := checked_text(text).split()) > MAX_WORDS:
+        heard = given if isinstance(given, Transcript) else Transcript(given, ())
+        text, timed = checked_text(heard.text), heard.spaced_words()
+        if len(words := text.split()) > MAX_WORDS:
             raise TextError(f"{quoted(text)}: has {len(words):,} words, and the limit is {MAX_WORDS}")
         if timed and [word.word for word in timed] != words:
             raise TextError(f"{quoted(text)}: the transcript's timed words are not those of its text")
@@ -114,7 +117,7 @@ class NLU(TextTask[Annotation]):
         parts = [part for part in self.model.tagging.parts(words) if self.tokenizer.encode(part.text)]
         if len(parts) > 2 * MAX_WORDS:
             raise TextError(f"{quoted(text)}: splits into {len(parts):,} words, and the limit is {2 * MAX_WORDS:,}")
-        blank = Annotation(text, tags=(OUTSIDE,) * len(words), words=timed)
+        blank = Annotation(text, tags=(OUTSIDE,) * len(words), words=timed, language=heard.language)
         if not parts:
             return blank
 

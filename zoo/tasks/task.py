@@ -1,5 +1,6 @@
 """What the tasks share: calls on one input or many."""
 
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from ..errors import AudioError, CheckpointError, InputError, OptionError
 from ..layers import centre
 from ..models.heads import CTC, Classifier, Seq2Seq, SpeechEncoder
 from ..models.t5 import T5
+from ..models.whisper import Whisper
 from .batching import Batcher, Forward
 
 Result = TypeVar("Result")
@@ -28,6 +30,7 @@ KINDS: dict[type, str] = {
     Classifier: "a speech model with a classifier",
     Seq2Seq: "a speech model with a decoder",
     T5: "a T5",
+    Whisper: "a Whisper",
 }
 
 
@@ -65,6 +68,12 @@ class SpeechTask(AudioCalls[Result]):
         self.model = model
         self.sample_rate, self.hop = encoder.sample_rate, encoder.hop
         self.frame_seconds = self.hop / self.sample_rate
+        self.max_seconds = getattr(encoder, "max_samples", math.inf) / self.sample_rate
+
+    def _batching(self, device: torch.device, batch_size: int | None) -> tuple[float, int | None, float]:
+        """`Batcher`'s budget in seconds, its batch size and its least fill."""
+        # A CPU is at full speed from a few seconds of audio on, and pays for all padding. A GPU wants much more.
+        return (30, batch_size, self.min_fill) if device.type == "cpu" else (120, batch_size, 0.5)
 
     def _forward(self, waveform: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """[B, N] and [B] -> [B, T, ...] and [B]."""
@@ -100,9 +109,8 @@ class SpeechTask(AudioCalls[Result]):
     ) -> Iterator[Result | AudioError]:
         check_call(inputs, batch_size)
         device = next(self.model.parameters()).device
-        # A CPU is at full speed from a few seconds of audio on, and pays for all padding. A GPU wants much more.
-        seconds, min_fill = (30, self.min_fill) if device.type == "cpu" else (120, 0.5)
-        batcher = Batcher(self.sample_rate, self.hop, self.windowing, seconds, batch_size, min_fill, progress)
+        windowing = self.windowing.within(self.max_seconds)
+        batcher = Batcher(self.sample_rate, self.hop, windowing, *self._batching(device, batch_size), progress)
 
         def on_device(waveform: Tensor, lengths: Tensor) -> Sequence[Any]:
             with torch.no_grad(), evaluating(self.model):
@@ -116,7 +124,11 @@ class SpeechTask(AudioCalls[Result]):
 
 
 def load_model(
-    name: str | os.PathLike[str] | None, kind: type[Model], purpose: str, device: str | torch.device, precision: str
+    name: str | os.PathLike[str] | None,
+    kind: type[Model] | tuple[type[Model], ...],
+    purpose: str,
+    device: str | torch.device,
+    precision: str,
 ) -> Model:
     """Load a model, and insist on the kind that a task needs."""
     if name is None:
@@ -124,7 +136,10 @@ def load_model(
     model = checkpoint.load(name, device=device, precision=precision)
     if not isinstance(model, kind):
         found = KINDS.get(type(model), "a speech encoder with no CTC head or any other")
-        raise CheckpointError(f"{name}: is {found}, and {purpose} needs {KINDS[kind]}")
+        needed = " or ".join(KINDS[one] for one in (kind if isinstance(kind, tuple) else [kind]))
+        raise CheckpointError(f"{name}: is {found}, and {purpose} needs {needed}")
+    if isinstance(model, Whisper) and model.tokenizer is None:
+        raise CheckpointError(f"{name}: has no tokenizer.json or vocab.json; save the tokenizer beside the model")
     return model
 
 

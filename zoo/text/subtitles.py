@@ -4,7 +4,7 @@ import html
 import textwrap
 from collections.abc import Iterable, Iterator
 
-from ..decoding.ctc import Word
+from ..transcript import UNSPACED, Word, joined
 
 LINE_WIDTH, CUE_SECONDS, PAUSE_SECONDS = 42, 7.0, 0.7
 # SubRip has no escapes, and players read <...> and {...} as markup. These characters look alike and are inert.
@@ -42,8 +42,8 @@ def _cues(words: Iterable[Word]) -> Iterator[tuple[float, float, str]]:
 
 
 def _lines(cue: list[Word]) -> list[str]:
-    text = " ".join(word.word for word in cue)
-    return textwrap.wrap(text, LINE_WIDTH, break_long_words=False, break_on_hyphens=False)
+    text = joined(word.word for word in cue)
+    return textwrap.wrap(text, LINE_WIDTH, break_long_words=bool(UNSPACED.search(text)), break_on_hyphens=False)
 
 
 def _clock(seconds: float, point: str) -> str:

@@ -6,10 +6,16 @@ from torch import nn
 
 from ...errors import CheckpointError
 from ..files import read_json
-from . import hubert, t5
+from . import hubert, t5, whisper
 from .reading import check_allowed
 
-CONVERTERS = {"hubert": hubert.convert, "wav2vec2": hubert.convert, "t5": t5.convert, "mt5": t5.convert}
+CONVERTERS = {
+    "hubert": hubert.convert,
+    "wav2vec2": hubert.convert,
+    "t5": t5.convert,
+    "mt5": t5.convert,
+    "whisper": whisper.convert,
+}
 
 
 def has_known_config(folder: Path) -> bool:

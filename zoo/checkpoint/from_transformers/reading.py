@@ -19,6 +19,7 @@ WEIGHT_FILES = (
 )
 SETTINGS_FILES = (
     "config.json",
+    "generation_config.json",
     "preprocessor_config.json",
     "processor_config.json",
     "tokenizer_config.json",

@@ -1,0 +1,149 @@
+"""Speech to text, with a model for each language."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ..audio import Audio, name_of, stream
+from ..audio.spool import Spool
+from ..errors import AudioError, OptionError, ZooError, reason
+from ..models.whisper import Whisper
+from ..transcript import Transcript
+from . import batching
+from .asr import ASR
+from .langid import Identification, LangID
+from .languages import OTHERS, Languages, chosen, find, primary
+from .task import AudioCalls, check_call
+
+LIKELY = 0.8  # below this, a recording is safer with a model that knows many languages
+POSSIBLE = 0.05  # with no such model, a mapped language this probable beats a likelier one that is not mapped
+IDENTIFYING = 0.2  # of the work, for the progress bar
+
+
+@dataclass(frozen=True)
+class _Route:
+    asr: ASR
+    language: str | None  # None leaves it to the model
+
+
+class Router(AudioCalls[Transcript]):
+    """`Router({"en": english, "fr": french, "*": whisper})(clips)`. It stands wherever an `ASR` does."""
+
+    def __init__(self, routes: Mapping[str, ASR], identify: LangID | None = None) -> None:
+        if not isinstance(routes, Mapping) or not routes or not all(isinstance(asr, ASR) for asr in routes.values()):
+            raise ZooError("Router needs a mapping from language codes to ASRs")
+        device = next(next(iter(routes.values())).model.parameters()).device
+        self.identify = LangID.load(device=device) if identify is None else identify
+        self.routes: dict[str, ASR] = {}
+        for code, asr in routes.items():
+            known = code if code == OTHERS else chosen([code], self.identify.languages)[0]
+            if known in self.routes:
+                raise OptionError(f"{known} is mapped twice")
+            if code != OTHERS and not _knows(asr, known):
+                raise OptionError(f"the model for {code} knows only {', '.join(asr.languages)}")
+            self.routes[known] = asr
+
+    def each(
+        self,
+        inputs: Iterable[Audio],
+        *,
+        sample_rate: int | None = None,
+        batch_size: int | None = None,
+        progress: Callable[[float], object] = lambda seconds: None,
+        language: str | None = None,
+        languages: Languages | None = None,
+        **options: Any,
+    ) -> Iterator[Transcript | AudioError]:
+        """A result or an error for each input, in order. `languages` are the candidates; a `language` skips the ID."""
+        check_call(inputs, batch_size)
+        options["batch_size"] = batch_size
+        if language is not None:
+            if (asr := self.routes.get(find(language, self.routes) or OTHERS)) is None:
+                raise OptionError(f"no model is mapped to {language!r}, only to {', '.join(self.routes)}")
+            given = {"language": language, "languages": languages, **options}
+            return asr.each(inputs, sample_rate=sample_rate, progress=progress, **given)
+
+        candidates = chosen(languages, self.identify.languages)
+        for asr in self.routes.values():
+            asr.each([], **options)  # a wrong option should fail now, whichever languages turn up
+        pools = self._pools(inputs, sample_rate)
+        return (result for pool in pools for result in self._transcribe(pool, candidates, progress, options))
+
+    def _pools(self, inputs: Iterable[Audio], sample_rate: int | None) -> Iterator[list[Spool | AudioError]]:
+        pool, seconds, rate = list[Spool | AudioError](), 0.0, self.identify.sample_rate
+        for audio in inputs:
+            try:
+                pool.append(spool := Spool(name_of(audio), stream(audio, rate, sample_rate=sample_rate), rate))
+                seconds += spool.seconds
+            except AudioError as error:
+                pool.append(error)
+            except OSError as error:
+                pool.append(AudioError(f"{name_of(audio)}: cannot be kept in a temporary file: {reason(error)}"))
+            if seconds >= batching.POOL_SECONDS or len(pool) >= batching.POOL_WINDOWS:
+                yield pool
+                pool, seconds = [], 0.0
+        yield pool
+
+    def _transcribe(
+        self, pool: list[Any], candidates: list[str], progress: Callable[[float], object], options: dict[str, Any]
+    ) -> list[Transcript | AudioError]:
+        """Put each recording's outcome in its place."""
+        places = [place for place, item in enumerate(pool) if isinstance(item, Spool)]
+        found = self.identify.each(
+            [pool[place] for place in places],
+            batch_size=options["batch_size"],
+            progress=lambda seconds: progress(IDENTIFYING * seconds),
+            languages=candidates,
+        )
+        groups: dict[_Route, list[int]] = defaultdict(list)
+        for place, identified in zip(places, found, strict=True):
+            route = identified if isinstance(identified, AudioError) else self._route(pool[place].name, identified)
+            if isinstance(route, AudioError):
+                pool[place] = route
+            else:
+                groups[route].append(place)
+
+        for route, group in groups.items():
+            given: dict[str, Any] = {"language": route.language, **options}
+            if route.language is None and _detects(route.asr) and len(candidates) < len(self.identify.languages):
+                given["languages"] = [code for code in candidates if _knows(route.asr, code)]
+            results = route.asr.each(
+                [pool[place] for place in group],
+                progress=lambda seconds: progress((1 - IDENTIFYING) * seconds),
+                **given,
+            )
+            for place, result in zip(group, results, strict=True):
+                pool[place] = result
+        return pool
+
+    def _route(self, name: str, found: Identification) -> _Route | AudioError:
+        if found.language is None:
+            return _Route(next(iter(self.routes.values())), None)
+        others, mapped = self.routes.get(OTHERS), [code for code in found.probabilities if code in self.routes]
+        strays = [code for code in found.heard if code != found.language]
+        if others is not None and _detects(others):
+            if strays or found.language not in mapped or found.probabilities[found.language] < LIKELY:
+                return _Route(others, None)
+        elif others is not None and found.language not in mapped and _knows(others, found.language):
+            return _Route(others, found.language)
+
+        if not mapped or found.probabilities[mapped[0]] < POSSIBLE:
+            return AudioError(f"{name}: seems to be in {found.language}, and no model is mapped to that language")
+        asr = self.routes[mapped[0]]
+        if strays and _detects(asr):
+            return _Route(asr, None)
+        if strays:
+            message = "%s: has speech in %s, and all of it goes to the model for %s"
+            logging.getLogger(__name__).warning(message, name, " and ".join(found.heard), mapped[0])
+        return _Route(asr, mapped[0])
+
+
+def _detects(asr: ASR) -> bool:
+    return isinstance(asr.model, Whisper) and asr.model.config.multilingual
+
+
+def _knows(asr: ASR, language: str) -> bool:
+    """A model that does not say is taken at the user's word."""
+    return not asr.languages or primary(language) in map(primary, asr.languages)
