@@ -10,7 +10,7 @@ import torch
 
 HERE = Path(__file__).parent
 PEERS = HERE / ".peers" / "bin" / "python"
-SHOWN = ("torch", "transformers", "onnxruntime", "ctranslate2", "nemo-toolkit")
+SHOWN = ("torch", "transformers", "onnxruntime", "ctranslate2", "faster-whisper", "nemo-toolkit")
 
 
 def install_peers(python=PEERS, requirements="peers.txt"):

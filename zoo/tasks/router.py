@@ -1,9 +1,8 @@
 """Speech to text, with a model for each language."""
 
 import logging
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..audio import Audio, name_of, stream
@@ -17,7 +16,7 @@ from .langid import Identification, LangID
 from .languages import OTHERS, Languages, chosen, find, primary
 from .task import AudioCalls, check_call
 
-LIKELY = 0.8  # below this, a recording is safer with a model that knows many languages
+LIKELY = 0.5  # below this, a model that knows many languages gives a second opinion
 POSSIBLE = 0.05  # with no such model, a mapped language this probable beats a likelier one that is not mapped
 IDENTIFYING = 0.2  # of the work, for the progress bar
 
@@ -26,6 +25,7 @@ IDENTIFYING = 0.2  # of the work, for the progress bar
 class _Route:
     asr: ASR
     language: str | None  # None leaves it to the model
+    unsure: bool = field(default=False, compare=False)
 
 
 class Router(AudioCalls[Transcript]):
@@ -89,34 +89,33 @@ class Router(AudioCalls[Transcript]):
     def _transcribe(
         self, pool: list[Any], candidates: list[str], progress: Callable[[float], object], options: dict[str, Any]
     ) -> list[Transcript | AudioError]:
-        """Put each recording's outcome in its place."""
-        places = [place for place, item in enumerate(pool) if isinstance(item, Spool)]
-        found = self.identify.each(
-            [pool[place] for place in places],
-            batch_size=options["batch_size"],
-            progress=lambda seconds: progress(IDENTIFYING * seconds),
-            languages=candidates,
-        )
-        groups: dict[_Route, list[int]] = defaultdict(list)
-        for place, identified in zip(places, found, strict=True):
-            route = identified if isinstance(identified, AudioError) else self._route(pool[place].name, identified)
-            if isinstance(route, AudioError):
-                pool[place] = route
-            else:
-                groups[route].append(place)
+        outcomes = list(pool)
 
-        for route, group in groups.items():
-            given: dict[str, Any] = {"language": route.language, **options}
-            if route.language is None and _detects(route.asr) and len(candidates) < len(self.identify.languages):
-                given["languages"] = [code for code in candidates if _knows(route.asr, code)]
-            results = route.asr.each(
-                [pool[place] for place in group],
-                progress=lambda seconds: progress((1 - IDENTIFYING) * seconds),
-                **given,
-            )
-            for place, result in zip(group, results, strict=True):
-                pool[place] = result
-        return pool
+        def run(task: ASR | LangID, places: list[int], share: float, **given: Any) -> Iterator[tuple[int, Any]]:
+            results = task.each([pool[p] for p in places], progress=lambda seconds: progress(share * seconds), **given)
+            return zip(places, results, strict=True)
+
+        def transcribe(routes: dict[int, _Route], share: float) -> None:
+            for route in dict.fromkeys(routes.values()):
+                given: dict[str, Any] = {"language": route.language, **options}
+                if route.language is None and _detects(route.asr):
+                    given["languages"] = [code for code in candidates if find(code, route.asr.languages)] or None
+                for place, result in run(route.asr, [p for p in routes if routes[p] == route], share, **given):
+                    outcomes[place] = result
+
+        readable, routes = [place for place, item in enumerate(pool) if isinstance(item, Spool)], {}
+        identifying = {"batch_size": options["batch_size"], "languages": candidates}
+        for place, found in run(self.identify, readable, IDENTIFYING, **identifying):
+            outcomes[place] = found if isinstance(found, AudioError) else self._route(pool[place].name, found)
+            if isinstance(outcomes[place], _Route):
+                routes[place] = outcomes[place]
+        transcribe(routes, 1 - IDENTIFYING)
+
+        # Where the ID was unsure, Whisper may have found a language that has a model of its own.
+        heard = {place: getattr(outcomes[place], "language", None) for place in routes if routes[place].unsure}
+        own = {place: _Route(self.routes[code], code) for place, code in heard.items() if code in self.routes}
+        transcribe({place: route for place, route in own.items() if route.asr is not routes[place].asr}, 0)
+        return outcomes
 
     def _route(self, name: str, found: Identification) -> _Route | AudioError:
         if found.language is None:
@@ -125,7 +124,7 @@ class Router(AudioCalls[Transcript]):
         strays = [code for code in found.heard if code != found.language]
         if others is not None and _detects(others):
             if strays or found.language not in mapped or found.probabilities[found.language] < LIKELY:
-                return _Route(others, None)
+                return _Route(others, None, unsure=not strays)
         elif others is not None and found.language not in mapped and _knows(others, found.language):
             return _Route(others, found.language)
 

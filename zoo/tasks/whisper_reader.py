@@ -30,7 +30,7 @@ DOUBTFUL_NO_SPEECH, DOUBTFUL_LOG_PROB = 0.1, -1.0
 EVIDENCE, EVIDENCE_PER_TOKEN = 2.0, 0.4  # in nats, for the audio over its reverse
 MIN_SPLIT_SECONDS = 3.0
 SKIPPED_SECONDS, WORD_REACH_SECONDS = 1.0, 0.7  # this much sound, this far from any token, was skipped
-MAX_REREADS = 3  # deep, which bounds the work on audio that no reading suits
+MAX_REREADS = 6  # deep, which bounds the work on audio that no reading suits
 
 
 @dataclass(frozen=True)
