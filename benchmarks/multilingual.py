@@ -43,7 +43,8 @@ def measure(args, folder):
     if args.task == "langid":
         rows, truths = zip(*evaluation.language_references(args.manifest), strict=True)
     else:
-        truths = [row.text for row in (rows := evaluation.references(args.manifest))]
+        rows = evaluation.references(args.manifest)
+        truths = [row.text for row in rows]
     known = zoo.LangID.load(args.model).languages
     candidates = sorted({find(code, known) for code in truths} - {None}) if args.task == "langid" else None
     (folder / "settings.json").write_text(json.dumps([args.model, args.language, candidates]))
