@@ -18,15 +18,15 @@ import zoo
 from zoo.audio.windows import Windowing
 from zoo.tasks.evaluation import references
 from zoo.text.metrics import error_rates
-from zoo.text.normalize import case_only
+from zoo.text.normalize import NORMALIZERS
 
 RATE = 16_000
 
 
-def transcribe(path):
+def transcribe(path, model):
     """The rows, the seconds that they took, and the peak memory in GiB (on Linux)."""
     start = time.perf_counter()
-    command = [sys.executable, "-m", "zoo", "transcribe", "--device=cpu", "--format=jsonl", path]
+    command = [sys.executable, "-m", "zoo", "transcribe", "--device=cpu", "--format=jsonl", f"--model={model}", path]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         rows = [json.loads(line) for line in process.stdout]
         usage = os.wait4(process.pid, 0)[2]
@@ -66,9 +66,12 @@ def in_overlap(seconds, windowing=Windowing()):  # noqa: B008
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("manifest")
+    parser.add_argument("--model", default="facebook/wav2vec2-base-960h")
+    parser.add_argument("--normalize", choices=list(NORMALIZERS), default="case")
     parser.add_argument("--minutes", type=float, nargs="+", default=[6, 60])
     args = parser.parse_args()
-    rows, results = references(args.manifest), transcribe(args.manifest)[0]
+    normalize = NORMALIZERS[args.normalize]
+    rows, results = references(args.manifest), transcribe(args.manifest, args.model)[0]
 
     print(
         "| Minutes | WER apart | WER joined | Time | Peak memory | Mean shift, first and last 100 words "
@@ -77,12 +80,12 @@ if __name__ == "__main__":
     for minutes in args.minutes:
         with tempfile.TemporaryDirectory() as scratch:
             pairs, words = join(rows, results, minutes, Path(scratch, "long.wav"))
-            (result,), seconds, memory = transcribe(Path(scratch, "long.wav"))
-        joined = error_rates([(" ".join(reference for reference, _ in pairs), result["text"])], case_only)
+            (result,), seconds, memory = transcribe(Path(scratch, "long.wav"), args.model)
+        joined = error_rates([(" ".join(reference for reference, _ in pairs), result["text"])], normalize)
         moves, changes = compare(words, result["words"])
         first, last = (1000 * statistics.mean(part) for part in (moves[:100], moves[-100:]))
         print(
-            f"| {minutes:g} | {error_rates(pairs, case_only).wer:.2%} | {joined.wer:.2%} | {seconds:.1f} s "
+            f"| {minutes:g} | {error_rates(pairs, normalize).wer:.2%} | {joined.wer:.2%} | {seconds:.1f} s "
             f"| {memory:.2f} GiB | {first:+.0f} ms, {last:+.0f} ms "
             f"| {len(changes)} of {len(words)} ({sum(map(in_overlap, changes))}) |"
         )

@@ -79,7 +79,7 @@ def start_up(folder, rounds):
         file.setparams((1, 2, 16_000, 0, "NONE", ""))
         file.writeframes((zoo.audio.read(SAMPLE).clamp(-1, 1) * 32767).short().numpy().tobytes())
     commands = {
-        "zoo transcribe": [sys.executable, "-m", "zoo", "transcribe", "--device=cpu", clip],
+        "zoo transcribe": [sys.executable, "-m", "zoo", "transcribe", "--device=cpu", f"--model={MODEL}", clip],
         "transformers pipeline": [PEERS, "-c", PIPELINE, clip],
     }
     times, offline = defaultdict(list), os.environ | {"HF_HUB_OFFLINE": "1"}

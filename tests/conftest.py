@@ -17,7 +17,7 @@ REFERENCES = ROOT / "tests" / "references"
 ORACLE = REFERENCES / "hubert_ctc"
 A, B = str(ORACLE / "a.wav"), str(ORACLE / "b.wav")
 TEXT_A, TEXT_B = "allume les lumières dans la cuisine", "mets l'alarme à sept heures"
-MT5 = REFERENCES / "mt5"
+MT5, WHISPER = REFERENCES / "mt5", REFERENCES / "whisper"
 TAGGING = zoo.Tagging(
     slots=("date", "house_place", "music_genre", "place_name", "time", "timeofday"),
     intents=("alarm_set", "iot_hue_lighton", "play_music", "weather_query"),
@@ -51,6 +51,15 @@ def model():
 @pytest.fixture
 def asr():
     return zoo.ASR.load(ORACLE / "checkpoint", device="cpu")
+
+
+@pytest.fixture(params=["ctc", "whisper", "routed"])
+def any_asr(request, asr):
+    """Each way to a transcript. All the tiny models know the two clips."""
+    if request.param == "ctc":
+        return asr
+    whisper = zoo.ASR.load(WHISPER / "checkpoint", device="cpu")
+    return whisper if request.param == "whisper" else zoo.Router({"fr": asr, "*": whisper}, zoo.LangID(whisper.model))
 
 
 @pytest.fixture
@@ -90,6 +99,16 @@ def command_line(capsys, tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def real_asr():
     return downloaded(zoo.ASR)
+
+
+@pytest.fixture(scope="session")
+def real_ctc():
+    return downloaded(zoo.ASR, "wav2vec2-base-960h")
+
+
+@pytest.fixture(scope="session")
+def real_whisper():
+    return downloaded(zoo.ASR, "whisper-base")
 
 
 def downloaded(task, *model):
@@ -139,6 +158,8 @@ def encode(path, samples, rate=16_000, codec="pcm_s16le", container=None):
     layout = {1: "mono", 2: "stereo", 6: "5.1"}[len(samples)]
     with open(path, "wb") as file, av.open(file, "w", format=container) as output:
         track = output.add_stream(codec, rate=rate, layout=layout)
+        if codec == "mp3":
+            track.codec_context.bit_rate = 64_000  # at higher rates, av 19.2's encoder fails on some signals
         frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples), format="fltp", layout=layout)
         frame.sample_rate, frame.pts = rate, 0
         output.mux([*track.encode(frame), *track.encode(None)])

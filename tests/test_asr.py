@@ -45,8 +45,8 @@ def test_a_letter_that_moves_between_windows_is_kept_once(place, shift):
 
 
 @given(order=st.lists(st.sampled_from([A, B]), max_size=7), batch_size=st.none() | st.integers(1, 8))
-def test_any_order_and_batch_size(asr, order, batch_size):
-    assert [r.text for r in asr(order, batch_size=batch_size)] == [{A: TEXT_A, B: TEXT_B}[clip] for clip in order]
+def test_any_order_and_batch_size(any_asr, order, batch_size):
+    assert [r.text for r in any_asr(order, batch_size=batch_size)] == [{A: TEXT_A, B: TEXT_B}[clip] for clip in order]
 
 
 def test_batches_are_sorted_and_within_the_budget(asr):
@@ -56,10 +56,10 @@ def test_batches_are_sorted_and_within_the_budget(asr):
     assert batches == [[40], [12, 11], [10, 2, 1], [1]]
 
 
-def test_inputs_are_read_only_a_pool_ahead(asr, monkeypatch):
+def test_inputs_are_read_only_a_pool_ahead(any_asr, monkeypatch):
     monkeypatch.setattr(batching, "POOL_SECONDS", 3)
     inputs = iter([B] * 100)
-    assert next(asr.each(inputs)).text == TEXT_B
+    assert next(any_asr.each(inputs)).text == TEXT_B
     assert len(list(inputs)) == 97
 
 
@@ -69,22 +69,22 @@ def test_inputs_are_read_only_a_pool_ahead(asr, monkeypatch):
      np.random.default_rng(0).integers(-1, 2, 16_000, np.int16)],
     ids=len,
 )  # fmt: skip
-def test_silence_and_scraps_give_no_text(asr, samples):
-    assert asr(samples, sample_rate=16_000) == zoo.Transcript("", ())
-    assert [r.text for r in asr([samples, B], sample_rate=16_000, batch_size=2)] == ["", TEXT_B]
+def test_silence_and_scraps_give_no_text(any_asr, samples):
+    assert any_asr(samples, sample_rate=16_000) == zoo.Transcript("", ())
+    assert [r.text for r in any_asr([samples, B], sample_rate=16_000, batch_size=2)] == ["", TEXT_B]
 
 
-def test_the_others_finish_when_one_input_is_bad(asr, monkeypatch):
+def test_the_others_finish_when_one_input_is_bad(any_asr, monkeypatch):
     monkeypatch.setattr(batching, "POOL_SECONDS", 30)
     late_nan = torch.cat([torch.randn(16_000 * 100), torch.tensor([torch.nan])])
     with pytest.raises(zoo.AudioError, match=r"missing\.wav") as caught:
-        asr([A, "missing.wav", late_nan, B], sample_rate=16_000)
+        any_asr([A, "missing.wav", late_nan, B], sample_rate=16_000)
     assert [getattr(result, "text", None) for result in caught.value.results] == [TEXT_A, None, None, TEXT_B]
 
 
-def test_progress_adds_up_to_the_audio(asr):
+def test_progress_adds_up_to_the_audio(any_asr):
     seconds = []
-    list(asr.each([torch.randn(16_000 * 100), torch.randn(8000)], sample_rate=16_000, progress=seconds.append))
+    list(any_asr.each([torch.randn(16_000 * 100), torch.randn(8000)], sample_rate=16_000, progress=seconds.append))
     assert sum(seconds) == pytest.approx(100.5)
 
 

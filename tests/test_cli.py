@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import ORACLE, ROOT, TEXT_A, TEXT_B, A, B, encode, json_lines, write_lines
+from conftest import ORACLE, ROOT, TEXT_A, TEXT_B, WHISPER, A, B, encode, json_lines, write_lines
 from safetensors.torch import load_file
 
 MODEL = f"--model={ORACLE / 'checkpoint'}"
@@ -18,13 +18,16 @@ def test_one_input_prints_its_text_and_several_their_names_too(zoo):
     assert zoo("transcribe", "b.wav", MODEL, "a.wav").out == f"b.wav\t{TEXT_B}\na.wav\t{TEXT_A}\n"
 
 
-def test_each_bad_input_gets_a_line_and_the_others_finish(zoo):
+@pytest.mark.parametrize("model", [ORACLE, WHISPER], ids=["ctc", "whisper"])
+def test_each_bad_input_gets_a_line_and_the_others_finish(zoo, model):
     Path("empty.wav").touch()
     Path("notes.wav").write_text("not audio")
     Path("hollow").mkdir()
     encode("nan.wav", np.full(8000, np.nan), codec="pcm_f32le")
     bad = ["missing.wav", "empty.wav", "notes.wav", "nan.wav", "hollow", "missing.jsonl"]
-    out, err = zoo("transcribe", "a.wav", *bad, "b.wav", MODEL, "--format", "jsonl", status=1)
+    out, err = zoo(
+        "transcribe", "a.wav", *bad, "b.wav", f"--model={model / 'checkpoint'}", "--format", "jsonl", status=1
+    )
 
     first, *failed, last = json_lines(out)
     assert (first["text"], last["text"]) == (TEXT_A, TEXT_B)

@@ -104,6 +104,7 @@ def _current_config(part: Any) -> Any:
             encoder_depth=len(part.encoder.layers),
             decoder_depth=len(part.decoder.layers),
             vocabulary_size=getattr(part.output, "out_features", part.config.vocabulary_size),
+            tied=tied_embedding(part) is not None,
         )
     return part.config
 

@@ -42,6 +42,7 @@ class WhisperConfig:
     dropout: float = 0.0
 
     vocabulary_size: int = 51_865
+    tied: bool = True  # the output layer is the embedding
     start_id: int = 50_258
     end_id: int = 50_257
     max_tokens: int = 448
@@ -172,7 +173,8 @@ class Whisper(nn.Module):
         self.encoder = WhisperEncoder(config)
         self.decoder = TransformerDecoder(config.decoder())
         self.output = nn.Linear(config.dim, config.vocabulary_size, bias=False)
-        self.output.weight = self.decoder.embedding.weight
+        if config.tied:
+            self.output.weight = self.decoder.embedding.weight
 
     def forward(self, waveform: Tensor, target: Tensor, lengths: Tensor | None = None) -> Tensor:
         """Samples [B, N] with their lengths [B], and target ids [B, T] from `start_id` on -> logits [B, T, V]."""

@@ -147,6 +147,9 @@ class WhisperReader:
             # The path gives every frame to some token, the pauses too.
             start, end = max(starts[first], peaks[first] - reach), min(starts[last + 1], peaks[last] + reach)
             if len(loud := np.flatnonzero(sounding[start:end])):
+                # Sound on the far side of a pause is the edge of another word.
+                breaks = np.flatnonzero(np.diff(loud) > self._frames(pauses.PAUSE_SECONDS)) + 1
+                loud = max(np.split(loud, breaks), key=len)
                 start, end = start + loud[0], start + loud[-1] + 1
             start = min(max(start, found[-1].end if found else 0), last_frame)
             end, confidence = (
