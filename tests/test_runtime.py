@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import zoo
-from zoo.layers import Conv1d, DotProduct, UtteranceNorm, WeightNormConv1d, length_mask
+from zoo.layers import Conv1d, DotProduct, FeedForward, UtteranceNorm, WeightNormConv1d, length_mask
 from zoo.runtime import Packed, onednn, pack, unpack
 
 needs_onednn = pytest.mark.skipif(not onednn.available(), reason="needs oneDNN on an x86 CPU")
@@ -45,7 +45,10 @@ def test_wide_convolution(batch, frames, kernel):
 
 @needs_onednn
 @pytest.mark.parametrize("frames", [1, 40, 400])
-def test_attention(frames):
+@pytest.mark.parametrize("wide", [False, True])
+def test_attention(frames, wide, monkeypatch):
+    monkeypatch.setattr(onednn, "WIDE", wide)
+    assert_twin_agrees(FeedForward(8, 16, 0.5), torch.randn(2, frames, 8))
     mask = length_mask(torch.tensor([frames, frames // 2 + 1]), frames)[:, None, None]
     assert_twin_agrees(DotProduct(0.5), *torch.randn(3, 2, 4, frames, 8), mask)
     assert_twin_agrees(DotProduct(0.5), *torch.randn(3, 2, 4, frames, 8), torch.ones(frames, frames).tril().bool())

@@ -62,7 +62,8 @@ class UnfusedDotProduct(Twin, DotProduct):
         batch, _, queries, _ = query.shape
         if queries == 1 and batch >= self.MIN_ROWS:
             return self.weights(query, key, mask) @ value
-        if queries >= self.MIN_FRAMES and mask.shape == (batch, 1, 1, key.shape[2]) and not mask.is_floating_point():
+        long = onednn.WIDE and queries >= self.MIN_FRAMES
+        if long and mask.shape == (batch, 1, 1, key.shape[2]) and not mask.is_floating_point():
             return _head_by_head(query * self.scale_for(query), key, value, mask[:, 0, 0])
         return DotProduct.forward(self, query, key, value, mask)
 

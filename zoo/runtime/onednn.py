@@ -10,6 +10,9 @@ from torch import Tensor, nn
 
 ACTIVATIONS: dict[type, tuple[str, str]] = {nn.GELU: ("gelu", "none"), nn.ReLU: ("relu", ""), nn.SiLU: ("swish", "")}
 
+# Without AVX-512, oneDNN is no faster than the MKL in torch's fused attention, and its GELU is slower than torch's.
+WIDE = torch.backends.cpu.get_cpu_capability() == "AVX512"
+
 
 def available() -> bool:
     return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
@@ -26,6 +29,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def linear_then(activation: type, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if activation is nn.GELU and not WIDE:
+        return torch.ops.aten.gelu_(linear(x, weight, bias))
     name, variant = ACTIVATIONS[activation]
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, name, [], variant)
 

@@ -28,6 +28,7 @@ from .whisper_prompts import Prompts, full_scale
 TOKENS_PER_SECOND, SPARE_TOKENS = 40, 24  # some scripts take three tokens a letter
 DOUBTFUL_NO_SPEECH, DOUBTFUL_LOG_PROB = 0.1, -1.0
 EVIDENCE, EVIDENCE_PER_TOKEN = 2.0, 0.4  # in nats, for the audio over its reverse
+QUICK_SILENCE_SECONDS = 1.0
 MIN_SPLIT_SECONDS = 3.0
 SKIPPED_SECONDS, WORD_REACH_SECONDS = 1.0, 0.7  # this much sound, this far from any token, was skipped
 MAX_REREADS = 6  # deep, which bounds the work on audio that no reading suits
@@ -121,8 +122,16 @@ class WhisperReader:
 
     def _is_invented(self, clip: Tensor, prompt: tuple[int, ...], ids: tuple[int, ...], log_probs: Tensor) -> bool:
         """Noise is much the same backwards, and speech is not."""
-        backwards = self._log_probs(prompt, ids, *self.model.encode(clip.flip(0)[None]))
-        return float((log_probs - backwards).sum()) < EVIDENCE + EVIDENCE_PER_TOKEN * len(log_probs)
+        needed, quick = EVIDENCE + EVIDENCE_PER_TOKEN * len(log_probs), self._frames(QUICK_SILENCE_SECONDS)
+
+        def fit(samples: Tensor, silence: int | None) -> float:
+            return float(self._log_probs(prompt, ids, *self.model.encode(samples[None], None, silence)).sum())
+
+        # With little silence after it, a short clip costs far less, and most speech passes with room to spare.
+        is_short = 3 * len(clip) < self.model.encoder.max_samples
+        if is_short and fit(clip, quick) - fit(clip.flip(0), quick) > 2 * needed:
+            return False
+        return float(log_probs.sum()) - fit(clip.flip(0), None) < needed
 
     def _attention(self, cache: Cache, mask: Tensor, frames: int) -> Tensor:
         """[heads, tokens, frames] of the last pass, in the alignment heads, or else in the upper half of the layers."""
