@@ -10,7 +10,17 @@ import torch
 
 HERE = Path(__file__).parent
 PEERS = HERE / ".peers" / "bin" / "python"
-SHOWN = ("torch", "transformers", "onnxruntime", "ctranslate2", "faster-whisper", "nemo-toolkit")
+SHOWN = (
+    "torch",
+    "transformers",
+    "onnxruntime",
+    "ctranslate2",
+    "faster-whisper",
+    "nemo-toolkit",
+    "pyctcdecode",
+    "kenlm",
+    "flashlight-text",
+)
 
 
 def install_peers(python=PEERS, requirements="peers.txt"):

@@ -9,6 +9,10 @@ if TYPE_CHECKING:
     from . import audio, layers, models, runtime
     from .audio import Segment
     from .checkpoint import convert, load, save
+    from .checkpoint.ngram import load_lm
+    from .decoding.alignment import align
+    from .decoding.beam import BeamSearch
+    from .decoding.fusion import LanguageModel
     from .key_values import Cache
     from .tagging import Tagging
     from .tasks.asr import ASR
@@ -31,6 +35,7 @@ __all__ = [
     "SLU",
     "Annotation",
     "AudioError",
+    "BeamSearch",
     "Cache",
     "Cascade",
     "CheckpointError",
@@ -40,6 +45,7 @@ __all__ = [
     "Identification",
     "InputError",
     "LangID",
+    "LanguageModel",
     "ManifestError",
     "OptionError",
     "Router",
@@ -54,10 +60,12 @@ __all__ = [
     "Vocabulary",
     "Word",
     "ZooError",
+    "align",
     "audio",
     "convert",
     "layers",
     "load",
+    "load_lm",
     "models",
     "runtime",
     "save",
@@ -69,6 +77,7 @@ _HOMES = {
     "NLU": "tasks.nlu",
     "SLU": "tasks.slu",
     "Annotation": "tasks.nlu",
+    "BeamSearch": "decoding.beam",
     "Cache": "key_values",
     "Cascade": "tasks.cascade",
     "Features": "tasks.features",
@@ -76,6 +85,7 @@ _HOMES = {
     "Generator": "tasks.generator",
     "Identification": "tasks.langid",
     "LangID": "tasks.langid",
+    "LanguageModel": "decoding.fusion",
     "Router": "tasks.router",
     "Segment": "audio",
     "Semantics": "tasks.slu",
@@ -86,8 +96,10 @@ _HOMES = {
     "Transcript": "transcript",
     "Vocabulary": "vocabulary",
     "Word": "transcript",
+    "align": "decoding.alignment",
     "convert": "checkpoint",
     "load": "checkpoint",
+    "load_lm": "checkpoint.ngram",
     "save": "checkpoint",
 }
 

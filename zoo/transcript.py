@@ -24,6 +24,12 @@ class Transcript:
     words: tuple[Word, ...]
     language: str | None = None
     """That of most of the speech, if it was given or identified."""
+    score: float | None = None
+    """From a CTC beam search: `log_prob`, plus what the language model and hotwords add."""
+    log_prob: float | None = None
+    """From a CTC beam search: of the text, over all the alignments that the search kept."""
+    alternatives: tuple["Transcript", ...] = ()
+    """The others of the `n_best`, best first."""
 
     def spaced_words(self) -> tuple[Word, ...]:
         """One for each of `text.split()`. In a script without spaces, that may join several of `words`."""

@@ -1,6 +1,9 @@
 """What the classes of a CTC head spell."""
 
+import re
+import unicodedata
 from dataclasses import dataclass
+from functools import cached_property
 
 
 @dataclass(frozen=True)
@@ -28,3 +31,49 @@ class Vocabulary:
         if index == self.blank or index in self.unspoken:
             return ""
         return self.tokens[index].replace(self.delimiter, " ")
+
+    @cached_property
+    def spellings(self) -> tuple[str, ...]:
+        """Of every class, with plain spaces."""
+        return tuple(re.sub(r"\s", " ", self.spell(index)) for index in range(len(self)))
+
+    @cached_property
+    def letters(self) -> frozenset[str]:
+        """Those that the classes can spell, folded. Tokens such as `<unk>` are not text."""
+        return frozenset(folded("".join(text for text in self.spellings if not is_marker(text))))
+
+    @cached_property
+    def is_cased(self) -> bool:
+        text = "".join(text for text in self.spellings if not is_marker(text))
+        return text not in (text.lower(), text.upper())
+
+    def nearest(self, text: str) -> str:
+        """Folded, and without the accents and punctuation that no class spells. Other such characters stay."""
+        letters = []
+        for letter in folded(text):
+            if letter not in self.letters and letter != " ":
+                letter = "".join(
+                    part for part in unicodedata.normalize("NFKD", letter) if not unicodedata.combining(part)
+                )
+                if letter and unicodedata.category(letter[0])[0] in "PC":
+                    letter = "" if letter == "'" else " "
+            letters.append(letter)
+        return "".join(letters)
+
+
+def is_marker(spelling: str) -> bool:
+    return len(spelling) > 2 and spelling[0] + spelling[-1] in ("<>", "[]")
+
+
+def folded(text: str) -> str:
+    """The same for any letter case, either way to encode an accent, and either apostrophe."""
+    if text.isascii():
+        return text.lower()
+    return unicodedata.normalize("NFC", text.casefold()).replace("\u2019", "'")
+
+
+def bare(word: str) -> str:
+    """Without the punctuation around it."""
+    if word.isalnum():
+        return word
+    return word.strip("".join(letter for letter in word if unicodedata.category(letter)[0] == "P"))

@@ -3,7 +3,6 @@
 import logging
 import os
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -38,11 +37,11 @@ def load(
         format.read_into(loaded := into, Path(source))
     elif isinstance(source, str):
         is_web = web.is_address(source)
-        loaded = _cached(source, "web", lambda: _from_web(source)) if is_web else _from_hub(source)
+        loaded = cache.MODELS.fetch(source, "web", lambda: _from_web(source)) if is_web else _from_hub(source)
     elif ours:
         loaded = format.read(source)
     else:
-        loaded = _cached(str(source.resolve()), cache.local_version(source), lambda: _read(source))
+        loaded = cache.MODELS.fetch(str(source.resolve()), cache.local_version(source), lambda: _read(source))
     return place(loaded, device, precision).eval()
 
 
@@ -62,10 +61,6 @@ def convert(model: str | os.PathLike[str], folder: str | os.PathLike[str]) -> No
         save(_from_web(source) if web.is_address(source) else _read(hub.download(source)), folder)
 
 
-def _cached(name: str, version: str, convert: Callable[[], nn.Module]) -> nn.Module:
-    return cache.find(name, version) or cache.add(name, version, convert)
-
-
 def _from_web(address: str) -> nn.Module:
     cache.root().mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="download-", dir=cache.root()) as scratch:
@@ -78,13 +73,13 @@ def _from_web(address: str) -> nn.Module:
 
 def _from_hub(name: str) -> nn.Module:
     # The Hub is asked only when nothing is converted yet, or its client has fetched another commit since.
-    if converted := cache.find(name, hub.downloaded_version(name)):
+    if converted := cache.MODELS.find(name, hub.downloaded_version(name)):
         return converted
     try:
         folder = hub.download(name)
-        return cache.add(name, hub.version(folder), lambda: _read(folder))
+        return cache.MODELS.add(name, hub.version(folder), lambda: _read(folder))
     except CheckpointError as error:
-        if not (earlier := cache.find(name, None)):
+        if not (earlier := cache.MODELS.find(name, None)):
             raise
         logging.getLogger(__name__).warning("%s; using the version that was converted earlier", error)
         return earlier

@@ -1,6 +1,6 @@
-"""Converted checkpoints, kept so that each version of a source is converted once.
+"""Converted checkpoints and language models, kept so that each version of a source is converted once.
 
-<cache>/<source>/<version>/    a checkpoint in our format, which appears whole, by a rename
+<cache>/<source>/<version>/    a conversion, which appears whole, by a rename
 <cache>/<source>.lock          held while converting; the system frees it if the holder dies
 """
 
@@ -10,15 +10,18 @@ import re
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-
-from torch import nn
+from typing import Generic, TypeVar
 
 from ..errors import CheckpointError, reason
 from . import format
 
 # Raise this when a converter's output changes, so that older conversions are made again.
 CONVERTERS_VERSION = 1
+
+Item = TypeVar("Item")
 
 
 def root() -> Path:
@@ -37,31 +40,43 @@ def local_version(source: Path) -> str:
     return _digest(sorted((name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats.items()))
 
 
-def find(source: str, version: str | None) -> nn.Module | None:
-    """The conversion of this version of the source, or of any if None. A damaged one counts as absent."""
-    for entry in _shelf(source).glob(_entry_name(version or "*")):
-        with suppress(CheckpointError):
-            return format.read(entry, mapped=True)
-    return None
+@dataclass(frozen=True)
+class Store(Generic[Item]):
+    """How one kind of thing is kept in a folder."""
+
+    read: Callable[[Path], Item]
+    write: Callable[[Item, Path], object]
+
+    def fetch(self, source: str, version: str, convert: Callable[[], Item]) -> Item:
+        return self.find(source, version) or self.add(source, version, convert)
+
+    def find(self, source: str, version: str | None) -> Item | None:
+        """The conversion of this version of the source, or of any if None. A damaged one counts as absent."""
+        for entry in _shelf(source).glob(_entry_name(version or "*")):
+            with suppress(CheckpointError):
+                return self.read(entry)
+        return None
+
+    def add(self, source: str, version: str, convert: Callable[[], Item]) -> Item:
+        """Convert this version of the source, in place of any other, unless another process just did."""
+        from filelock import FileLock
+
+        shelf = _shelf(source)
+        entry, staging = shelf / _entry_name(version), shelf / "converting"
+        try:
+            shelf.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(f"{shelf}.lock"):
+                if self.find(source, version) is None:
+                    item = convert()
+                    shutil.rmtree(shelf, ignore_errors=True)  # older versions, and what a killed process left
+                    self.write(item, staging)
+                    staging.rename(entry)
+                return self.read(entry)
+        except OSError as error:
+            raise CheckpointError(f"{shelf.parent}: cannot use this cache ({reason(error)}); set ZOO_CACHE") from error
 
 
-def add(source: str, version: str, convert: Callable[[], nn.Module]) -> nn.Module:
-    """Convert this version of the source, in place of any other, unless another process just did."""
-    from filelock import FileLock
-
-    shelf = _shelf(source)
-    entry, staging = shelf / _entry_name(version), shelf / "converting"
-    try:
-        shelf.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{shelf}.lock"):
-            if find(source, version) is None:
-                model = convert()
-                shutil.rmtree(shelf, ignore_errors=True)  # older versions, and what a killed process left
-                format.write(model, staging)
-                staging.rename(entry)
-            return format.read(entry, mapped=True)
-    except OSError as error:
-        raise CheckpointError(f"{shelf.parent}: cannot use this cache ({reason(error)}); set ZOO_CACHE") from error
+MODELS = Store(partial(format.read, mapped=True), lambda model, folder: format.write(model, folder))
 
 
 def _shelf(source: str) -> Path:

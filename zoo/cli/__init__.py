@@ -12,10 +12,13 @@ from ..errors import OptionError, ZooError, reason
 from .arguments import parse
 
 _HOMES = {
+    "transcribe": "transcripts",
+    "align": "transcripts",
     "annotate": "text_commands",
     "generate": "text_commands",
     "understand": "text_commands",
     "evaluate": "evaluate",
+    "tune": "tune",
 }
 
 

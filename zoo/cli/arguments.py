@@ -9,9 +9,11 @@ from ..text.normalize import NORMALIZERS
 MODEL = "a catalog name, Hub id, folder or .nemo file"
 ROUTED = "repeat it as CODE=MODEL for a model for each language"
 ASR_MODEL = f"{MODEL}; {ROUTED}; default: wav2vec2-base-960h for English and whisper-base for the rest"
+CTC_MODEL = f"with a CTC head: {MODEL}; default: facebook/wav2vec2-base-960h"
+SEARCH_OPTIONS = ("lm", "lm_weight", "word_bonus", "hotwords", "hotword_weight")
 # The options of `zoo evaluate` that only some tasks have.
 TASK_OPTIONS = {
-    "asr": {"normalize", "beam", "language", "languages", "langid"},
+    "asr": {"normalize", "beam", "language", "languages", "langid", *SEARCH_OPTIONS},
     "nlu": {"split", "beam", "unconstrained"},
     "slu": {"split", "beam", "unconstrained", "audio", "asr", "nlu", "language", "languages", "langid"},
     "langid": {"languages"},
@@ -30,11 +32,26 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     _inputs(transcribe)
     _model(transcribe, ASR_MODEL, action="append")
     _routing(transcribe)
-    _beam(transcribe)
-    _output(transcribe, "write here; a folder for the subtitles of several inputs")
-    transcribe.add_argument(
-        "--format", choices=["text", "jsonl", "srt", "vtt"], help="default: as the extension of -o says, or text"
-    )
+    _beam(transcribe, "1, greedy; 32 with --lm, --hotword or --n-best")
+    transcribe.add_argument("--n-best", type=_positive, metavar="N", help="give up to this many texts; default: 1")
+    _fusion(transcribe)
+    _transcripts(transcribe)
+
+    align = command("align", "time the words of a known transcript")
+    _inputs(align)
+    given = align.add_mutually_exclusive_group()
+    given.add_argument("--text", help="what is said; default: a manifest's text, or the .txt file beside a recording")
+    given.add_argument("--transcript", metavar="FILE", help="the same, from a file of plain text")
+    _model(align, CTC_MODEL)
+    _transcripts(align)
+
+    tune = command("tune", "find the best --lm-weight and --word-bonus on a development set")
+    tune.add_argument("manifest", metavar="MANIFEST")
+    _fusion(tune, tuned=True)
+    _beam(tune, "32")
+    _normalize(tune, "")
+    _model(tune, CTC_MODEL)
+    _lines(tune)
 
     features = command("features", "save an encoder's layers as safetensors")
     _inputs(features)
@@ -79,9 +96,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     evaluate.add_argument("task", choices=list(TASK_OPTIONS))
     evaluate.add_argument("manifest", metavar="MANIFEST")
     evaluate.add_argument("--predictions", metavar="FILE", help="score these, as `--format jsonl` writes them")
-    evaluate.add_argument(
-        "--normalize", choices=list(NORMALIZERS), help="for asr: 'case' keeps punctuation; default: whisper"
-    )
+    _normalize(evaluate, "for asr: ")
+    _fusion(evaluate)
     evaluate.add_argument("--split", help="for nlu and slu: which of MASSIVE's partitions; default: test")
     evaluate.add_argument("--audio", metavar="DIR", help="for slu: where the recordings are; default: by the manifest")
     _cascade(evaluate)
@@ -105,11 +121,28 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     if args.command == "evaluate":
         for option in sorted(set.union(*TASK_OPTIONS.values()) - TASK_OPTIONS[args.task]):
             if getattr(args, option):
-                evaluate.error(f"--{option} does not apply to {args.task}")
-        for option in ("model", "asr", "nlu", "beam", "unconstrained", "language", "languages", "langid"):
+                evaluate.error(f"{_flag(option)} does not apply to {args.task}")
+        for option in (
+            "model",
+            "asr",
+            "nlu",
+            "beam",
+            "unconstrained",
+            "language",
+            "languages",
+            "langid",
+            *SEARCH_OPTIONS,
+        ):
             if args.predictions and (args.task, option) != ("asr", "model") and getattr(args, option):
-                evaluate.error(f"--{option} does not apply to stored predictions")
+                evaluate.error(f"{_flag(option)} does not apply to stored predictions")
+    for weight, weighed in (("lm_weight", "lm"), ("hotword_weight", "hotwords")):
+        if getattr(args, weight, None) is not None and not getattr(args, weighed):
+            parser.error(f"{_flag(weight)} needs {_flag(weighed)}")
     return args
+
+
+def _flag(option: str) -> str:
+    return "--" + option.replace("_", "-").replace("hotwords", "hotword")
 
 
 def _inputs(parser: argparse.ArgumentParser) -> None:
@@ -138,8 +171,31 @@ def _languages(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--languages", metavar="en,fr", help="the candidates; default: all that the model knows")
 
 
-def _beam(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--beam", type=_positive, metavar="N", help="how many hypotheses to keep; default: 1, greedy")
+def _beam(parser: argparse.ArgumentParser, default: str = "1, greedy") -> None:
+    parser.add_argument("--beam", type=_positive, metavar="N", help=f"how many hypotheses to keep; default: {default}")
+
+
+def _fusion(parser: argparse.ArgumentParser, tuned: bool = False) -> None:
+    add = parser.add_argument_group("for a model with a CTC head").add_argument
+    add("--lm", metavar="FILE", required=tuned, help="a word n-gram model in ARPA format, plain or gzip")
+    if not tuned:
+        add("--lm-weight", type=float, metavar="X", help="default: 0.5; see `zoo tune`")
+        add("--word-bonus", type=float, metavar="X", help="added for each word; default: 1.5 with --lm")
+    add("--hotword", dest="hotwords", action="append", metavar="WORD", help="a word or phrase to favour; repeat it")
+    add("--hotword-weight", type=float, metavar="X", help="a hotword's bonus for each letter; default: 1.5")
+
+
+def _normalize(parser: argparse.ArgumentParser, scope: str) -> None:
+    parser.add_argument(
+        "--normalize", choices=list(NORMALIZERS), help=f"{scope}'case' keeps punctuation; default: whisper"
+    )
+
+
+def _transcripts(parser: argparse.ArgumentParser) -> None:
+    _output(parser, "write here; a folder for the subtitles of several inputs")
+    parser.add_argument(
+        "--format", choices=["text", "jsonl", "srt", "vtt"], help="default: as the extension of -o says, or text"
+    )
 
 
 def _tagging(parser: argparse.ArgumentParser) -> None:

@@ -45,7 +45,8 @@ def _answers(
 
 def _transcripts(args: Namespace) -> tuple[dict[str, Any], str]:
     rows = evaluation.references(args.manifest)
-    check_free(args.output, args.overwrite, [args.manifest, args.predictions, *(str(row.audio) for row in rows)])
+    read = [args.manifest, args.predictions, args.lm, *(str(row.audio) for row in rows)]
+    check_free(args.output, args.overwrite, read)
     if args.predictions is not None:
         outcomes: list[str | ZooError] = [
             reported(text) for text in evaluation.stored_predictions(rows, args.predictions)

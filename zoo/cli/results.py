@@ -1,5 +1,6 @@
 """Running a task over a command's inputs, with errors and progress on standard error."""
 
+import os
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
@@ -9,10 +10,10 @@ from typing import Any
 from safetensors import SafetensorError
 from tqdm import tqdm
 
-from ..errors import ZooError, reason
+from ..errors import OptionError, ZooError, reason
 from ..tasks.inputs import Input, expand, is_collection
 from ..tasks.task import Result
-from .output import check_free, chosen_format, json_line, one_line, replacing, writer
+from .output import check_free, chosen_format, json_line, one_line, paths_in, replacing, writer
 from .progress import progress_bar
 
 
@@ -32,11 +33,12 @@ def each_recording(
     options: dict[str, Any],
     fields: Callable[[Any], dict[str, Any]],
     line: Callable[[Any], str],
+    inputs: Sequence[Input] | None = None,
 ) -> bool:
     """Write a line of text or JSON for each recording, and say whether any failed."""
     several = len(args.inputs) > 1 or is_collection(args.inputs[0])
-    inputs = list(expand(args.inputs))
-    check_free(args.output, args.overwrite, [*args.inputs, *(item.source for item in inputs)])
+    inputs = list(expand(args.inputs)) if inputs is None else inputs
+    check_output(args, inputs)
     as_json = chosen_format(args.format, args.output, ["jsonl"]) == "jsonl"
     results = Results(task(), inputs, args, **options)
     with writer(args.output) as write:
@@ -45,8 +47,24 @@ def each_recording(
                 row = {"error": str(result)} if isinstance(result, ZooError) else fields(result)
                 write(json_line({"source": source, **row}))
             elif not isinstance(result, ZooError):
-                write((f"{one_line(source)}\t" if several else "") + f"{line(result)}\n")
+                prefix = f"{one_line(source)}\t" if several else ""
+                write("".join(f"{prefix}{text}\n" for text in line(result).split("\n")))
     return results.failed
+
+
+def check_output(args: Namespace, inputs: Sequence[Input]) -> None:
+    read = [*args.inputs, *(item.source for item in inputs), getattr(args, "lm", None)]
+    check_free(args.output, args.overwrite, read)
+
+
+def free_paths(args: Namespace, inputs: Sequence[Input], suffix: str) -> dict[str, Path]:
+    """In the folder that -o names, a file for each input."""
+    if args.output == "-" or os.path.isfile(args.output):
+        raise OptionError(f"{args.output}: is not a folder, and one is needed")
+    paths = paths_in(args.output, [item.source for item in inputs if not isinstance(item.audio, ZooError)], suffix)
+    for path in paths.values():
+        check_free(path, args.overwrite)
+    return paths
 
 
 class Results:

@@ -12,6 +12,7 @@ from ..tasks.langid import LangID
 from ..tasks.languages import OTHERS
 from ..tasks.nlu import NLU
 from ..tasks.router import Router
+from .arguments import SEARCH_OPTIONS
 from .results import load
 
 
@@ -36,7 +37,8 @@ def language_options(args: Namespace) -> dict[str, Any]:
 
 
 def asr_options(args: Namespace) -> dict[str, Any]:
-    return language_options(args) | ({} if args.beam is None else {"beam": args.beam})
+    names = ("language", "languages", "beam", "n_best", *SEARCH_OPTIONS)
+    return {name: value for name in names if (value := getattr(args, name, None)) is not None}
 
 
 def one_model(models: list[str] | None) -> str | None:

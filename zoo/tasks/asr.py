@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,13 +12,17 @@ from torch import Tensor, nn
 from .. import catalog, runtime
 from ..audio import Audio
 from ..audio.windows import Windowing, join
-from ..decoding import ctc
-from ..errors import AudioError, OptionError, ZooError
+from ..checkpoint.ngram import load_lm
+from ..decoding import alignment, ctc
+from ..decoding.beam import BEAM, BeamSearch
+from ..decoding.fusion import LanguageModel
+from ..errors import AudioError, InputError, OptionError, TextError, ZooError
 from ..models.heads import CTC
 from ..models.whisper import Whisper
 from ..transcript import Transcript
+from ..vocabulary import Vocabulary
 from .languages import Languages, chosen
-from .task import SpeechTask, is_silent, load_model
+from .task import SpeechTask, is_silent, is_single, load_model, one_or_all
 from .whisper_prompts import Prompts
 from .whisper_reader import WhisperReader
 
@@ -68,26 +73,87 @@ class ASR(SpeechTask[Transcript]):
         progress: Callable[[float], object] = lambda seconds: None,
         language: str | None = None,
         languages: Languages | None = None,
-        beam: int = 1,
+        beam: int | None = None,
+        **searching: Any,
     ) -> Iterator[Transcript | AudioError]:
         """A result or an error for each input, in order, in bounded memory however many there are.
 
         Whisper detects the language, among `languages` if they are given, unless it is told the `language`.
+        A CTC model also takes the options of `BeamSearch`, such as `lm`, which may be an ARPA file, and `hotwords`.
         """
+        searching = search_options(searching)
         if language is not None and languages is not None:
             raise OptionError("give either the language or the candidate languages, not both")
         if isinstance(self.model, Whisper):
+            if searching:
+                raise OptionError(f"Whisper takes no {' or '.join(searching)}; that is for a model with a CTC head")
             candidates = chosen(languages if language is None else [language], self.languages)
-            reader = WhisperReader(self.model, candidates, beam)
+            reader = WhisperReader(self.model, candidates, 1 if beam is None else beam)
             return self._run(inputs, reader.read, reader.transcript, sample_rate, batch_size, progress)
 
         if languages is not None:
             raise OptionError("this model does not detect languages, so it takes no candidates")
         if language is not None and self.languages:
             (language,) = chosen([language], self.languages)
-        if beam != 1:
-            raise OptionError("CTC decoding is greedy; a beam needs a Whisper")
-        return self._run(inputs, self._frames, partial(self._spelled, language), sample_rate, batch_size, progress)
+        decode: Any = partial(ctc.greedy, vocabulary=self.vocabulary, frame_seconds=self.frame_seconds)
+        if searching or beam not in (None, 1):
+            beam = max(BEAM, searching.get("n_best", 1)) if beam is None else beam
+            decode = BeamSearch(self.vocabulary, self.frame_seconds, beam=beam, **searching)
+
+        def transcript(name: str, chunks: Iterator[Tensor]) -> Transcript:
+            found = decode(chunks)
+            return replace(found, language=language) if found.words else found
+
+        return self._each_ctc(inputs, transcript, sample_rate, batch_size, progress)
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        if not isinstance(self.model, CTC):
+            raise OptionError("this needs a model with a CTC head, not a Whisper")
+        return self.model.vocabulary
+
+    def logits(self, audio: Audio | Iterable[Audio], **options: Any) -> Any:
+        """A CTC model's [frames, tokens] for one input, or a list for several, with a long one's windows joined."""
+        single = is_single(audio)
+        return one_or_all(self.each_logits([audio] if single else audio, **options), single)
+
+    def each_logits(self, inputs: Any, **options: Any) -> Iterator[Tensor | InputError]:
+        return self._each_ctc(inputs, lambda name, chunks: torch.cat(list(chunks)), **options)
+
+    def align(self, audio: Audio | Iterable[Audio], text: str | Iterable[str], **options: Any) -> Any:
+        """Time the words of a known text, with a CTC model. Several inputs take as many texts, and give a list."""
+        single = is_single(audio)
+        return one_or_all(self.each_aligned(*(([audio], [text]) if single else (audio, text)), **options), single)
+
+    def each_aligned(self, inputs: Any, texts: Any, **options: Any) -> Iterator[Transcript | InputError]:
+        inputs, texts = list(inputs), None if isinstance(texts, str) else list(texts)
+        if texts is None or len(texts) != len(inputs) or not all(isinstance(text, str) for text in texts):
+            raise OptionError("aligning needs one text, a string, for each recording")
+        remaining = iter(texts)  # every input comes to `aligned`, as a bad one fails only when it is read
+
+        def aligned(name: str, chunks: Iterator[Tensor]) -> Transcript | TextError:
+            try:
+                return alignment.align(chunks, next(remaining), self.vocabulary, self.frame_seconds)
+            except TextError as error:
+                return TextError(f"{name}: {error}")
+
+        return self._each_ctc(inputs, aligned, **options)
+
+    def _each_ctc(
+        self,
+        inputs: Iterable[Audio],
+        decode: Callable[[str, Iterator[Tensor]], Any],
+        sample_rate: int | None = None,
+        batch_size: int | None = None,
+        progress: Callable[[float], object] = lambda seconds: None,
+    ) -> Iterator[Any]:
+        """`decode` gets each input's name, and its logits in chunks as the model makes them."""
+
+        def result(name: str, windows: Iterator[tuple[int, Tensor]]) -> Any:
+            return decode(name, join(windows, ctc.seam))
+
+        _ = self.vocabulary  # a Whisper fails now
+        return self._run(inputs, self._frames, result, sample_rate, batch_size, progress)
 
     def _batching(self, device: torch.device, batch_size: int | None) -> tuple[float, int | None, float]:
         if not isinstance(self.model, Whisper):
@@ -105,7 +171,14 @@ class ASR(SpeechTask[Transcript]):
         is_blank = torch.arange(logits.shape[-1], device=logits.device) == self.model.vocabulary.blank
         return logits.masked_fill(silent & ~is_blank, -torch.inf), frames
 
-    def _spelled(self, language: str | None, name: str, windows: Iterator[tuple[int, Tensor]]) -> Transcript:
-        assert isinstance(self.model, CTC)
-        found = ctc.greedy(join(windows, ctc.seam), self.model.vocabulary, self.frame_seconds)
-        return replace(found, language=language) if found.words else found
+
+def search_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Those that are set, in a form that can be used more than once."""
+    options = {name: value for name, value in options.items() if value is not None}
+    if not isinstance(options.get("hotwords", ""), str):
+        options["hotwords"] = tuple(options["hotwords"])
+    if not options.get("hotwords"):
+        options.pop("hotwords", None)
+    if "lm" in options and not isinstance(options["lm"], LanguageModel):
+        options["lm"] = load_lm(options["lm"])
+    return options

@@ -25,6 +25,8 @@ class Input:
     source: str
     audio: Audio | ZooError
     """The recording, or why there is none."""
+    text: str | None = None
+    """What a manifest says is said in it."""
 
 
 def is_collection(name: str) -> bool:
@@ -42,7 +44,7 @@ def expand(names: Iterable[str]) -> Iterator[Input]:
             yield from _walk(name) or [Input(name, AudioError(f"{name}: the folder holds no audio or video files"))]
         else:
             for row in manifest.read(name):
-                yield Input(name, row) if isinstance(row, ZooError) else Input(name_of(row.audio), row.audio)
+                yield Input(name, row) if isinstance(row, ZooError) else Input(name_of(row.audio), row.audio, row.text)
 
 
 def _walk(root: str) -> list[Input]:

@@ -11,7 +11,7 @@ from ..errors import AudioError, OptionError, ZooError, reason
 from ..models.whisper import Whisper
 from ..transcript import Transcript
 from . import batching
-from .asr import ASR
+from .asr import ASR, search_options
 from .langid import Identification, LangID
 from .languages import OTHERS, Languages, chosen, find, primary
 from .task import AudioCalls, check_call
@@ -54,22 +54,31 @@ class Router(AudioCalls[Transcript]):
         progress: Callable[[float], object] = lambda seconds: None,
         language: str | None = None,
         languages: Languages | None = None,
-        **options: Any,
+        beam: int | None = None,
+        **searching: Any,
     ) -> Iterator[Transcript | AudioError]:
-        """A result or an error for each input, in order. `languages` are the candidates; a `language` skips the ID."""
+        """A result or an error for each input, in order. `languages` are the candidates; a `language` skips the ID.
+
+        The options of `BeamSearch` go to the CTC models alone.
+        """
         check_call(inputs, batch_size)
-        options["batch_size"] = batch_size
+        options: dict[str, Any] = {"batch_size": batch_size, "beam": beam}
         if language is not None:
             if (asr := self.routes.get(find(language, self.routes) or OTHERS)) is None:
                 raise OptionError(f"no model is mapped to {language!r}, only to {', '.join(self.routes)}")
-            given = {"language": language, "languages": languages, **options}
+            given = {"language": language, "languages": languages, **options, **searching}
             return asr.each(inputs, sample_rate=sample_rate, progress=progress, **given)
 
         candidates = chosen(languages, self.identify.languages)
-        for asr in self.routes.values():
-            asr.each([], **options)  # a wrong option should fail now, whichever languages turn up
+        searching, models = search_options(searching), set(self.routes.values())
+        ctc = [asr for asr in models if not isinstance(asr.model, Whisper)]
+        if "lm" in searching and len(ctc) > 1:
+            raise OptionError("a language model serves one language, and several CTC models are mapped")
+        own = {asr: options | searching if asr in ctc or not ctc else options for asr in models}
+        for asr in models:
+            asr.each([], **own[asr])  # a wrong option should fail now, whichever languages turn up
         pools = self._pools(inputs, sample_rate)
-        return (result for pool in pools for result in self._transcribe(pool, candidates, progress, options))
+        return (result for pool in pools for result in self._transcribe(pool, candidates, progress, own))
 
     def _pools(self, inputs: Iterable[Audio], sample_rate: int | None) -> Iterator[list[Spool | AudioError]]:
         pool, seconds, rate = list[Spool | AudioError](), 0.0, self.identify.sample_rate
@@ -87,7 +96,7 @@ class Router(AudioCalls[Transcript]):
         yield pool
 
     def _transcribe(
-        self, pool: list[Any], candidates: list[str], progress: Callable[[float], object], options: dict[str, Any]
+        self, pool: list[Any], candidates: list[str], progress: Callable[[float], object], options: dict[ASR, Any]
     ) -> list[Transcript | AudioError]:
         outcomes = list(pool)
 
@@ -97,14 +106,14 @@ class Router(AudioCalls[Transcript]):
 
         def transcribe(routes: dict[int, _Route], share: float) -> None:
             for route in dict.fromkeys(routes.values()):
-                given: dict[str, Any] = {"language": route.language, **options}
+                given: dict[str, Any] = {"language": route.language, **options[route.asr]}
                 if route.language is None and _detects(route.asr):
                     given["languages"] = [code for code in candidates if find(code, route.asr.languages)] or None
                 for place, result in run(route.asr, [p for p in routes if routes[p] == route], share, **given):
                     outcomes[place] = result
 
         readable, routes = [place for place, item in enumerate(pool) if isinstance(item, Spool)], {}
-        identifying = {"batch_size": options["batch_size"], "languages": candidates}
+        identifying = {"batch_size": next(iter(options.values()))["batch_size"], "languages": candidates}
         for place, found in run(self.identify, readable, IDENTIFYING, **identifying):
             outcomes[place] = found if isinstance(found, AudioError) else self._route(pool[place].name, found)
             if isinstance(outcomes[place], _Route):
@@ -115,6 +124,11 @@ class Router(AudioCalls[Transcript]):
         heard = {place: getattr(outcomes[place], "language", None) for place in routes if routes[place].unsure}
         own = {place: _Route(self.routes[code], code) for place, code in heard.items() if code in self.routes}
         transcribe({place: route for place, route in own.items() if route.asr is not routes[place].asr}, 0)
+        for place, route in (routes | own).items():
+            unused = [name for given in options.values() for name in given if name not in options[route.asr]]
+            if unused and getattr(outcomes[place], "text", ""):
+                message = "%s: went to Whisper, as speech in %s, so %s did not apply"
+                logging.getLogger(__name__).warning(message, pool[place].name, outcomes[place].language, unused[0])
         return outcomes
 
     def _route(self, name: str, found: Identification) -> _Route | AudioError:
