@@ -3,7 +3,7 @@
 import math
 import pickle
 from collections import defaultdict
-from itertools import groupby, product
+from itertools import groupby, pairwise, product
 
 import numpy as np
 import pytest
@@ -95,7 +95,7 @@ def test_unpruned_scores_with_a_language_model_and_hotwords(seed, vocabulary):
     def added(words):
         lengths = [0, *map(len, words)]
         lm = sum(Alternating().score(before, word)[0] for before, word in zip(lengths, words, strict=False))
-        hot = 2 * words.count("ab") + 3 * list(zip(words, words[1:], strict=False)).count(("a", "b"))
+        hot = 2 * words.count("ab") + 3 * list(pairwise(words)).count(("a", "b"))
         return 0.7 * (lm - 0.5 * lengths[-1]) + 0.4 * len(words) + 0.9 * hot
 
     log_probs = random_logits(seed, 5, vocabulary).log_softmax(1)
@@ -163,7 +163,7 @@ def test_a_hotword_survives_pruning(size):
 
 @pytest.mark.parametrize("hotword", ["newark", "new york", "ne", "ew"])
 def test_a_partial_match_gives_its_bonus_back(hotword):
-    logits, margins = said("NEQ YEAR", Q=("W", 1)), {"class_margin": 12, "margin": 20}
+    logits, margins = said("NEQ YEAR", Q=("W", 1)), {"class_margin": 12, "margin": 14}
     assert zoo.BeamSearch(ENGLISH, 0.02, hotwords=[hotword])(logits) == zoo.BeamSearch(ENGLISH, 0.02, **margins)(logits)
 
 

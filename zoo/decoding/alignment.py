@@ -52,7 +52,8 @@ def align(
         if letters:
             timed.append(ctc.timed(word, *next(remaining), frame_seconds))
         else:
-            timed.append(Word(word, *[timed[-1].end if timed else 0.0] * 2, 0.0))  # mere punctuation
+            at = timed[-1].end if timed else 0.0
+            timed.append(Word(word, at, at, 0.0))  # mere punctuation
     return Transcript(" ".join(text.split()), tuple(timed))
 
 

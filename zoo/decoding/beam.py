@@ -23,7 +23,9 @@ from . import ctc
 from .fusion import HOTWORD_WEIGHT, LM_WEIGHT, WORD_BONUS, Fusion, LanguageModel, apart
 
 BEAM = 32
-MARGINS, WIDE_MARGINS = (5.0, 10.0), (12.0, 20.0)  # in nats, for classes and for hypotheses
+# In nats, for classes and for hypotheses. Adding up paths makes good only a small deficit, a language model more, and
+# a confident model leaves hotwords and alternatives far behind.
+PLAIN_MARGINS, FUSED_MARGINS, WIDE_MARGINS = (3.0, 4.0), (7.0, 10.0), (12.0, 14.0)
 MIN_CLASSES = 16  # a frame offers up to `beam` classes, or this many
 LONGEST_STEP = 256  # frames
 
@@ -50,7 +52,7 @@ class BeamSearch:
         n_best: int = 1,
         lm: LanguageModel | None = None,
         lm_weight: float = LM_WEIGHT,
-        word_bonus: float | None = None,
+        word_bonus: float = WORD_BONUS,
         hotwords: Iterable[str] | str = (),
         hotword_weight: float = HOTWORD_WEIGHT,
         class_margin: float | None = None,
@@ -63,11 +65,10 @@ class BeamSearch:
             )
         self.vocabulary, self.frame_seconds, self.beam, self.n_best = vocabulary, frame_seconds, beam, n_best
         self.spellings = np.array([apart(text) for text in vocabulary.spellings], object)
-        word_bonus = (0 if lm is None else WORD_BONUS) if word_bonus is None else word_bonus
         self.fusion = Fusion(vocabulary, lm, lm_weight, word_bonus, hotwords, hotword_weight)
 
-        # A confident model leaves hotwords and alternatives far behind.
-        margins = WIDE_MARGINS if self.fusion.hotwords or n_best > 1 else MARGINS
+        margins = FUSED_MARGINS if self.fusion.active else PLAIN_MARGINS
+        margins = WIDE_MARGINS if self.fusion.hotwords or n_best > 1 else margins
         self.class_margin = margins[0] if class_margin is None else class_margin
         self.margin = margins[1] if margin is None else margin
         if not (self.class_margin >= 0 and self.margin >= 0):

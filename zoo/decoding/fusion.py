@@ -10,10 +10,10 @@ from typing import Any
 from ..errors import OptionError
 from ..vocabulary import Vocabulary, bare, folded
 
-LM_WEIGHT, WORD_BONUS, HOTWORD_WEIGHT = 0.5, 1.5, 1.5
+LM_WEIGHT, WORD_BONUS, HOTWORD_WEIGHT = 0.7, 0.0, 1.5
 # The log-probability of a word that the language model lacks. Toolkits give <unk> anything from -2 to nothing at all.
 # The price of each letter keeps two such words from being cheaper as one.
-UNKNOWN, UNKNOWN_LETTER = -12.0, -1.5
+UNKNOWN, UNKNOWN_LETTER = -16.0, -1.5
 UNKNOWN_HOTWORD = -10.0
 REMEMBERED = 1 << 16  # answers of each kind
 

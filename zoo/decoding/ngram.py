@@ -40,7 +40,11 @@ class NGram(LanguageModel):
     def __init__(self, words: Sequence[str], tables: Sequence[Table], ignore_case: bool = False) -> None:
         """`words` are sorted as folded, so those that start alike are neighbours. `tables[0]` is in their order."""
         self.words, self.tables, self.ignore_case = words, tables, ignore_case
-        self._views = [[array.data for array in table] for table in tables]  # far quicker to index than an array
+        self._views: list[list[Any]] = [
+            [array.data for array in table] for table in tables
+        ]  # far quicker to index than an array
+        text = "\n".join(words)
+        self._folded = words if text == (plain := folded(text)) else plain.split("\n")
         self._unk = self._numbers("<unk>")
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -70,7 +74,7 @@ class NGram(LanguageModel):
 
     def guess(self, letters: str) -> float:
         start = folded(letters)
-        first, last = (bisect_left(self.words, text, key=folded) for text in (start, start + "\U0010ffff"))
+        first, last = bisect_left(self._folded, start), bisect_left(self._folded, start + "\U0010ffff")
         return float(self.tables[0].log_probs[first:last].max()) if first < last else -math.inf
 
     def sentence(self, words: Iterable[str] | str) -> float:
@@ -83,8 +87,8 @@ class NGram(LanguageModel):
 
     def _numbers(self, word: str) -> list[int]:
         plain = folded(word)
-        first = last = bisect_left(self.words, plain, key=folded)
-        while last < len(self.words) and folded(self.words[last]) == plain:
+        first = last = bisect_left(self._folded, plain)
+        while last < len(self.words) and self._folded[last] == plain:
             if self.words[last] == word and not self.ignore_case:
                 return [last]
             last += 1

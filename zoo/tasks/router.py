@@ -126,7 +126,7 @@ class Router(AudioCalls[Transcript]):
         transcribe({place: route for place, route in own.items() if route.asr is not routes[place].asr}, 0)
         for place, route in (routes | own).items():
             unused = [name for given in options.values() for name in given if name not in options[route.asr]]
-            if unused and getattr(outcomes[place], "text", ""):
+            if unused and isinstance(outcomes[place], Transcript) and outcomes[place].text:
                 message = "%s: went to Whisper, as speech in %s, so %s did not apply"
                 logging.getLogger(__name__).warning(message, pool[place].name, outcomes[place].language, unused[0])
         return outcomes

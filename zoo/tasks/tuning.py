@@ -5,7 +5,7 @@ from itertools import product
 
 from ..decoding.fusion import LM_WEIGHT, WORD_BONUS
 
-WEIGHTS, BONUSES = (0.25, 0.5, 1.0, 1.5, 2.0), (-1.0, 1.0, 3.0, 5.0)
+WEIGHTS, BONUSES = (0.25, 0.5, 1.0, 1.5, 2.0), (-2.0, 0.0, 2.0, 4.0)
 STEPS = (0.25, 1.0), (0.125, 0.5)
 TRIALS = len(WEIGHTS) * len(BONUSES) + 8 * len(STEPS) + 2  # at most
 
