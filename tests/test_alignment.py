@@ -27,6 +27,7 @@ def test_what_the_model_is_sure_of_gets_greedys_words(classes, vocabulary):
 @given(seed=seeds, word=st.sampled_from(["a", "ab", "aa", "aba"]))
 def test_the_path_is_the_likeliest_that_spells_the_word(seed, word, monkeypatch):
     monkeypatch.setattr(alignment, "UNWRITTEN", 1e9)
+    monkeypatch.setattr(alignment, "UNSPOKEN", 1e9)
     log_probs, paths = random_logits(seed, 5, LETTERS).log_softmax(1), torch.tensor(list(product(range(4), repeat=5)))
     for path in paths[log_probs[torch.arange(5), paths].sum(1).argsort(descending=True)]:
         if (best := ctc.greedy(20.0 * F.one_hot(path, 4), LETTERS, 1)).text == word:
@@ -45,7 +46,7 @@ def test_speech_that_the_text_lacks_is_passed_over():
     assert spans("the cat", said("THIS IS CHAPTER ONE THE CAT UM")) == [("the", 40, 45), ("cat", 48, 53)]
 
 
-@pytest.mark.parametrize("unspoken", [0, 3, 40])
+@pytest.mark.parametrize("unspoken", [0, 5, 40])
 def test_a_long_recording_in_pieces(unspoken, monkeypatch):
     monkeypatch.setattr(alignment, "PIECE_FRAMES", 50)
     words = ["".join(letters) for letters in product("ABC", "DEF", "GHI", "JKL")]
@@ -54,10 +55,11 @@ def test_a_long_recording_in_pieces(unspoken, monkeypatch):
     assert [word for word, _, _ in found] == written
     assert [start for _, start, _ in found] == sorted(start for _, start, _ in found)
     exact = [(word, 10 * place, 10 * place + 7) for place, word in enumerate(words)]
-    assert (found[:15], found[-15:]) == (exact[:15], exact[-15:]) and (unspoken or found == exact)
+    assert [span for span in found if span[0] != "zz"] == exact
+    assert [span[1:] for span in found if span[0] == "zz"] == [(397, 397)] * unspoken
 
 
 def test_too_much_text_and_none():
-    with pytest.raises(zoo.TextError, match="too long"):
+    with pytest.raises(zoo.TextError, match="not spoken"):
         spans("far too many words", said("NO"))
     assert spans(" ", said("NO")) == []

@@ -167,6 +167,25 @@ def test_a_partial_match_gives_its_bonus_back(hotword):
     assert zoo.BeamSearch(ENGLISH, 0.02, hotwords=[hotword])(logits) == zoo.BeamSearch(ENGLISH, 0.02, **margins)(logits)
 
 
+@pytest.mark.parametrize("size", [1, 32])
+def test_a_broken_promise_costs_no_word(size):
+    logits = said("WAKE ME UP AT SEVEN IN THE MORNING", I=("T", 9), N=("H", 9))
+    search = zoo.BeamSearch(ENGLISH, 0.02, beam=size, hotwords="wake me up at seven thirty", hotword_weight=4)
+    assert search(logits).text == "WAKE ME UP AT SEVEN IN THE MORNING"
+
+
+@pytest.mark.parametrize("text", ["GAMEWELL'S HAT", "THE GAMEWELLS", "D'GAMEWELL"])
+def test_a_hotword_keeps_what_is_attached_to_it(text):
+    logits = said(text, S=("-", 2), **{"'": ("|", 2)})
+    assert zoo.BeamSearch(ENGLISH, 0.02, hotwords="Gamewell")(logits).text == text
+
+
+def test_a_script_with_no_delimiter_keeps_its_hypotheses_short():
+    stream = zoo.BeamSearch(vocabulary := zoo.Vocabulary(tuple("-abc")), 0.02, n_best=2).stream()
+    stream.feed(random_logits(0, 1000, vocabulary))
+    assert len(stream.result().text) > 300 and max(len(hypothesis[6]) for hypothesis in stream.beam) < 64
+
+
 def test_a_phrase_may_start_within_a_failed_match():
     assert (
         zoo.BeamSearch(ENGLISH, 0.02, hotwords="la-la land")(said("LA LA LA LQND", Q=("A", 8))).text == "LA LA LA LAND"
@@ -187,7 +206,8 @@ def test_hotwords_with_capitals_punctuation_and_no_spaces():
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"beam": 0}, "beam"), ({"beam": 2, "n_best": 3}, "n_best"), ({"hotwords": ["R2D2"]}, "'R2D2': it has no 2"),
+    [({"beam": 0}, "beam"), ({"hotwords": {"a": 2}}, "weights"),
+     ({"beam": 2, "n_best": 3}, "n_best"), ({"hotwords": ["R2D2"]}, "'R2D2': it has no 2"),
      ({"lm": "lm.arpa"}, "load_lm"), ({"lm_weight": math.nan}, "finite"), ({"margin": -1}, "margins")],
 )  # fmt: skip
 def test_wrong_options(options, message):

@@ -45,7 +45,7 @@ def test_only_ctc_models_take_its_options(asr, lm, caplog):
 
 def test_each_recording_keeps_its_own_text(asr):
     missing, short, b = asr.each_aligned(["missing.wav", A, B], ["x", TEXT_A * 9, TEXT_B])
-    assert isinstance(missing, zoo.AudioError) and str(short).startswith(f"{A}: its text is too long")
+    assert isinstance(missing, zoo.AudioError) and str(short).startswith(f"{A}: most of its text is not spoken")
     assert b == asr(B) == asr.align(B, TEXT_B)
     with pytest.raises(zoo.OptionError, match="one text"):
         asr.align([A, B], TEXT_A)

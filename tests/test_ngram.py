@@ -86,6 +86,11 @@ def test_an_n_gram_whose_start_was_pruned(load):
     assert log10(lm, "b b café") == pytest.approx((-0.5 - 0.7) + (-0.1 - 0.7) - 0.05 + (-0.2 - 1))
 
 
+def test_a_sharp_s_is_not_two(load):
+    lm = load("\\data\\\nngram 1=2\n\\1-grams:\n-1 dass\n-7 daß\n\\end\\\n").caseless()
+    assert [log10(lm, "DASS"), log10(lm, "Daß")] == pytest.approx([-1, -7])
+
+
 def test_words_in_both_cases(load):
     lm = load("\\data\\\nngram 1=3\n\\1-grams:\n-1 us\n-3 US\n-2 use\n\\end\\\n")
     assert [log10(lm, "US"), log10(lm, "Us"), log10(lm.caseless(), "US")] == pytest.approx([-3, -1, -1])

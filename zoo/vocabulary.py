@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -17,6 +18,8 @@ class Vocabulary:
     """Classes that spell nothing although they are not the blank, such as `<s>`."""
 
     def __post_init__(self) -> None:
+        if isinstance(self.tokens, Mapping):
+            raise ValueError("tokens are a sequence in the order of the classes, such as sorted(ids, key=ids.get)")
         for index in (self.blank, *self.unspoken):
             if not 0 <= index < len(self):
                 raise ValueError(f"class {index} is not among the vocabulary's {len(self)} tokens")
@@ -53,7 +56,7 @@ class Vocabulary:
         for letter in folded(text):
             if letter not in self.letters and letter != " ":
                 letter = "".join(
-                    part for part in unicodedata.normalize("NFKD", letter) if not unicodedata.combining(part)
+                    part for part in unicodedata.normalize("NFKD", letter.casefold()) if not unicodedata.combining(part)
                 )
                 if letter and unicodedata.category(letter[0])[0] in "PC":
                     letter = "" if letter == "'" else " "
@@ -66,10 +69,10 @@ def is_marker(spelling: str) -> bool:
 
 
 def folded(text: str) -> str:
-    """The same for any letter case, either way to encode an accent, and either apostrophe."""
+    """The same for any letter case, either way to encode an accent, and either apostrophe or sigma."""
     if text.isascii():
         return text.lower()
-    return unicodedata.normalize("NFC", text.casefold()).replace("\u2019", "'")
+    return unicodedata.normalize("NFC", text.lower()).replace("\u2019", "'").replace("\u03c2", "\u03c3")
 
 
 def bare(word: str) -> str:

@@ -1,12 +1,14 @@
 """Forced alignment: the likeliest CTC path that spells a known text, for its words' times.
 
-The path may spell a word with any tokens, in any letter case. Between words it may pass over speech that the text
-lacks, at a price. What no token can spell, such as a number in digits, stands for any speech.
+The path may spell a word with any tokens, in any letter case. At a price, it may pass over speech that the text
+lacks, and text that the speech lacks. What no token can spell, such as a number in digits, stands for any speech.
 """
 
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import groupby
+from itertools import groupby, pairwise
+from operator import itemgetter
 
 import numpy as np
 
@@ -17,9 +19,13 @@ from . import ctc
 from .fusion import apart
 
 UNWRITTEN, WILDCARD = 2.0, 0.2  # in nats a frame, below the best class
+UNSPOKEN, UNSPOKEN_LETTER = 40.0, 3.0  # for leaving out a passage, and for each of its letters
 PIECE_FRAMES, ANCHOR_WORDS = 1000, 4  # a long recording is cut amid this many words that the model hears as written
-MAX_CELLS = 1 << 29  # frames times states in one piece, at a byte each
+MAX_CELLS = 1 << 29  # frames times states in one piece, at under two bytes each
 GAP, ANY = -2, -1  # two more columns, after the classes'
+
+Span = tuple[int, int, float]
+"""A word's first frame, the frame after its last, and the peak log-probability of its least certain token."""
 
 
 def align(
@@ -32,28 +38,20 @@ def align(
     words = [" ".join(filter(None, map(bare, vocabulary.nearest(word).split()))) for word in written]
     spoken = [word for word in words if word]
 
-    spans: list[tuple[int, int, float]] = []
+    spans: list[Span | None] = []
     cuts = [(0, 0), *_anchors(log_probs, spoken, vocabulary), (len(log_probs), len(spoken))]
-    first = 0
-    while first < len(cuts) - 1:
-        last, found = first + 1, None
-        while found is None:
-            (start, done), (end, due) = cuts[first], cuts[last]
-            found = _Lattice(spoken[done:due], vocabulary).spans(log_probs[start:end])
-            # Text that was never spoken may not fit between two anchors. It then borrows from its neighbours.
-            if found is None and (first, last) == (0, len(cuts) - 1):
-                raise TextError("its text is too long to have been spoken in it")
-            if found is None:
-                first, last = max(2 * first - last, 0), min(2 * last - first, len(cuts) - 1)
-        spans[done:], first = [(start + a, start + b, least) for a, b, least in found], last
+    for (start, first), (end, last) in pairwise(cuts):
+        spans += _Lattice(spoken[first:last], vocabulary).spans(log_probs[start:end], start)
+    if 2 * spans.count(None) > len(spans):
+        raise TextError("most of its text is not spoken in it")
 
     timed, remaining = list[Word](), iter(spans)
     for word, letters in zip(written, words, strict=True):
-        if letters:
-            timed.append(ctc.timed(word, *next(remaining), frame_seconds))
+        if letters and (span := next(remaining)):
+            timed.append(ctc.timed(word, *span, frame_seconds))
         else:
             at = timed[-1].end if timed else 0.0
-            timed.append(Word(word, at, at, 0.0))  # mere punctuation
+            timed.append(Word(word, at, at, 0.0))  # mere punctuation, or not spoken
     return Transcript(" ".join(text.split()), tuple(timed))
 
 
@@ -94,11 +92,12 @@ class _Lattice:
         self.longest = max(map(len, self.tokens), default=0)
 
         self.columns, self.words, self.sources = [GAP], [-1], [[0]]
-        ends = [0]  # the states that have spelled all the text so far
+        self.ends, self.gaps = [0], [0]  # the states that have spelled all the text so far, and the gaps between words
         for number, word in enumerate(words):
             for part in word.split():
-                ends = self._add_word(part, number, ends)
-        self.ends = ends
+                self.ends = self._add_word(part, number, self.ends)
+            self.gaps.append(self.ends[-1])
+        self.prices = UNSPOKEN_LETTER * np.cumsum([0, *map(len, words)])  # of leaving out the text up to each gap
 
     def _add_word(self, word: str, number: int, before: list[int]) -> list[int]:
         arrived = defaultdict[int, list[int]](list, {0: before})
@@ -129,21 +128,18 @@ class _Lattice:
         self.words.append(word)
         return len(self.columns) - 1
 
-    def spans(self, log_probs: np.ndarray) -> list[tuple[int, int, float]] | None:
-        """Each word's first frame, the frame after its last, and its least token's peak. None if they do not fit."""
+    def spans(self, log_probs: np.ndarray, start: int) -> list[Span | None]:
+        """For each word, or None if it is left out."""
         if len(log_probs) * len(self.columns) > MAX_CELLS:
             raise TextError("its text differs too much from the speech, for too long, to be aligned")
-        if (path := self._viterbi(self._with_gaps(log_probs))) is None:
-            return None
-        spans, start = dict[int, tuple[int, int, float]](), 0
-        for state, run in groupby(path):
-            end, word, column = start + len(list(run)), self.words[state], self.columns[state]
+        spans: list[Span | None] = [None] * (len(self.gaps) - 1)
+        for state, run in groupby(enumerate(self._viterbi(self._with_gaps(log_probs))), itemgetter(1)):
+            frames, word, column = [frame for frame, _ in run], self.words[state], self.columns[state]
             if word >= 0:
-                peak = -np.inf if column == ANY else float(log_probs[start:end, column].max())
-                first, _, least = spans.get(word, (start, end, peak))
-                spans[word] = first, end, min(least, peak)
-            start = end
-        return list(spans.values())
+                peak = -np.inf if column == ANY else float(log_probs[frames, column].max())
+                first, _, least = spans[word] or (start + frames[0], 0, peak)
+                spans[word] = first, start + frames[-1] + 1, min(least, peak)
+        return spans
 
     def _with_gaps(self, log_probs: np.ndarray) -> np.ndarray:
         """[T, V] -> [T, V + 2]."""
@@ -152,20 +148,24 @@ class _Lattice:
         gap = np.maximum(log_probs[:, silent].max(1, keepdims=True), best - UNWRITTEN)
         return np.concatenate([np.maximum(log_probs, -1e4), gap, best - WILDCARD], 1)
 
-    def _viterbi(self, log_probs: np.ndarray) -> list[int] | None:
-        width, columns = max(map(len, self.sources)), np.array(self.columns)
+    def _viterbi(self, log_probs: np.ndarray) -> list[int]:
+        """Each frame's state. After a frame in a gap, the path may leap to any later gap."""
+        width, columns, gaps = max(map(len, self.sources)), np.array(self.columns), np.array(self.gaps)
         sources = np.array([row + row[:1] * (width - len(row)) for row in self.sources])  # [S, width]
         scores, choices = np.full(len(columns), -np.inf), np.empty((len(log_probs), len(columns)), np.uint8)
-        scores[0], states = 0, np.arange(len(columns))
+        scores[0], states, in_gaps = 0, np.arange(len(columns)), np.empty((len(log_probs), len(gaps)))
         for frame, row in enumerate(log_probs):
             offers = scores[sources]
             choices[frame] = chosen = offers.argmax(1)
             scores = offers[states, chosen] + row[columns]
+            in_gaps[frame] = own = scores[gaps] + self.prices
+            scores[gaps] = np.maximum(own, np.maximum.accumulate(own) - UNSPOKEN) - self.prices
 
         state, path = max(self.ends, key=scores.__getitem__), []
-        if scores[state] == -np.inf:
-            return None
-        for chosen in choices[::-1]:
+        for chosen, own in zip(choices[::-1], in_gaps[::-1], strict=True):
+            if self.gaps[place := bisect_right(self.gaps, state) - 1] == state:
+                origin = int(own[: place + 1].argmax())
+                state = self.gaps[origin] if own[origin] - UNSPOKEN > own[place] else state
             path.append(state)
             state = self.sources[state][chosen[state]]
         return path[::-1]

@@ -8,9 +8,11 @@ before them. And once hypotheses differ only in words that can no longer matter,
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
+from numbers import Integral
 from operator import itemgetter
 from typing import Any
 
@@ -28,6 +30,8 @@ BEAM = 32
 PLAIN_MARGINS, FUSED_MARGINS, WIDE_MARGINS = (3.0, 4.0), (7.0, 10.0), (12.0, 14.0)
 MIN_CLASSES = 16  # a frame offers up to `beam` classes, or this many
 LONGEST_STEP = 256  # frames
+LONGEST_WORD = 64  # letters. Where a script has no spaces, a hypothesis would grow without end.
+_TOO_LONG = re.compile(rf"[^ ]{{{LONGEST_WORD}}}")
 
 # Plain tuples, as there are thousands a second.
 # A class that a step's first frame may have: the class; its log-probability, less the frame's best; the text of the
@@ -35,9 +39,10 @@ LONGEST_STEP = 256  # frames
 Arc = tuple[int, float, str, str, int, int, float]
 # Where a hypothesis's likeliest path leaves the greedy one: what it has lost by that, the earlier trail, and an arc.
 Trail = tuple[float, Any, Any]
-# Its rank; the log-probability, less the greedy path's; what fusion has added for finished words, and its state; a hash
-# of those words; the letters since; the last class; the trail.
-Hypothesis = tuple[float, float, float, Any, int, str, int, Trail]
+# Its rank; the part of that which unfinished hotwords promise; the log-probability, less the greedy path's; what fusion
+# has added for finished words, and its state; a hash of those words; the letters since; the last class; the trail.
+Hypothesis = tuple[float, float, float, float, Any, int, str, int, Trail]
+_rank, _future, _paths = itemgetter(0), itemgetter(4, 6, 7), itemgetter(2, 8)
 
 
 class BeamSearch:
@@ -48,24 +53,27 @@ class BeamSearch:
         vocabulary: Vocabulary,
         frame_seconds: float,
         *,
-        beam: int = BEAM,
+        beam: int | None = None,
         n_best: int = 1,
         lm: LanguageModel | None = None,
         lm_weight: float = LM_WEIGHT,
         word_bonus: float = WORD_BONUS,
-        hotwords: Iterable[str] | str = (),
+        hotwords: Iterable[str] | str | None = None,
         hotword_weight: float = HOTWORD_WEIGHT,
         class_margin: float | None = None,
         margin: float | None = None,
     ) -> None:
         """A class this far below its frame's best is not tried, and a hypothesis this far below the best is dropped."""
-        if not (isinstance(beam, int) and isinstance(n_best, int) and 1 <= n_best <= beam):
-            raise OptionError(
-                f"n_best and beam must be whole numbers with 1 <= n_best <= beam, not {n_best} and {beam}"
-            )
-        self.vocabulary, self.frame_seconds, self.beam, self.n_best = vocabulary, frame_seconds, beam, n_best
+        if not all(isinstance(size, Integral) for size in (n_best, beam or 1)):
+            raise OptionError(f"n_best and beam must be whole numbers, not {n_best!r} and {beam!r}")
+        self.beam, self.n_best = max(BEAM, n_best) if beam is None else beam, n_best
+        if not 1 <= n_best <= self.beam:
+            raise OptionError(f"n_best must be from 1 to the beam, not {n_best} with a beam of {self.beam}")
+        self.vocabulary, self.frame_seconds = vocabulary, frame_seconds
         self.spellings = np.array([apart(text) for text in vocabulary.spellings], object)
-        self.fusion = Fusion(vocabulary, lm, lm_weight, word_bonus, hotwords, hotword_weight)
+        self.fusion = Fusion(
+            vocabulary, lm, lm_weight, word_bonus, () if hotwords is None else hotwords, hotword_weight
+        )
 
         margins = FUSED_MARGINS if self.fusion.active else PLAIN_MARGINS
         margins = WIDE_MARGINS if self.fusion.hotwords or n_best > 1 else margins
@@ -115,44 +123,51 @@ class BeamSearch:
             yield arcs
 
     def advance(self, beam: list[Hypothesis], arcs: list[Arc]) -> list[Hypothesis]:
-        """Extend each hypothesis by each arc, merge those that meet, and prune. Both lists come best first."""
-        fusion, floor = self.fusion if self.fusion.active else None, beam[0][0] - self.margin
+        """Extend each hypothesis by each arc, merge those that meet, and prune. The best of each list is its first."""
+        fusion, promised = self.fusion if self.fusion.active else None, bool(self.fusion.hotwords.phrases)
+        floor = (max(map(_earned, beam)) if promised else _rank(beam[0])) - self.margin
         grown: dict[tuple[int, str, int], Hypothesis] = {}
-        for rank, log_prob, bonus, state, past, letters, last, trail in beam:
+        for rank, _, old_log_prob, old_bonus, old_state, old_past, old_letters, last, old_trail in beam:
             for arc in arcs:
                 token, loss, fresh, repeated, final, _, _ = arc
                 if rank + loss < floor:
                     break
-                text, new_bonus, new_state, new_past = (
-                    letters + (repeated if token == last else fresh),
-                    bonus,
-                    state,
-                    past,
-                )
-                if " " in text:
-                    *words, text = text.split(" ")
+                letters = old_letters + (repeated if token == last else fresh)
+                bonus, state, past = old_bonus, old_state, old_past
+                if len(letters) >= LONGEST_WORD:
+                    letters = _TOO_LONG.sub(r"\g<0> ", letters)
+                if " " in letters:
+                    *words, letters = letters.split(" ")
                     for word in filter(None, words):
-                        new_past = hash((new_past, word))
+                        past = hash((past, word))
                         if fusion:
-                            gain, new_state = fusion.finish(new_state, word)
-                            new_bonus += gain
+                            gain, state = fusion.finish(state, word)
+                            bonus += gain
 
-                total, new_trail = log_prob + loss, trail if arc is arcs[0] else (trail[0] + loss, trail, arc)
-                if same := grown.get(key := (new_past, text, final)):
-                    total, new_trail = _log_add(total, same[1]), new_trail if new_trail[0] > same[7][0] else same[7]
-                new_rank = total + new_bonus + fusion.guess(new_state, text) if fusion else total
-                grown[key] = (new_rank, total, new_bonus, new_state, new_past, text, final, new_trail)
-        return self._pruned(grown.values()) if len(grown) > 1 else [*grown.values()]
+                log_prob = old_log_prob + loss
+                trail = old_trail if arc is arcs[0] else (old_trail[0] + loss, old_trail, arc)
+                if same := grown.get(key := (past, letters, final)):
+                    log_prob, trail = _merged(*_paths(same), log_prob, trail)
+                guess, promise = fusion.guess(state, letters) if fusion else (0.0, 0.0)
+                grown[key] = (log_prob + bonus + guess, promise, log_prob, bonus, state, past, letters, final, trail)
 
-    def _pruned(self, hypotheses: Iterable[Hypothesis]) -> list[Hypothesis]:
-        ranked, kept = sorted(hypotheses, key=itemgetter(0), reverse=True), list[Hypothesis]()
-        floor, rivals = ranked[0][0] - self.margin, dict[object, int]()
+        if len(grown) == 1:
+            return [*grown.values()]
+        if not promised:
+            return self._best(grown.values(), _rank, self.beam)
+        # A promise may be broken, so it must not push out the hypotheses that would then be the best.
+        safe = self._best(grown.values(), _earned, self.beam // 2 + 1)
+        hopeful = self._best(grown.values(), _rank, self.beam)
+        return [*{id(hypothesis): hypothesis for hypothesis in hopeful + safe}.values()]
+
+    def _best(self, hypotheses: Iterable[Hypothesis], by: Callable[[Hypothesis], float], most: int) -> list[Hypothesis]:
+        ranked, kept = sorted(hypotheses, key=by, reverse=True), list[Hypothesis]()
+        floor, rivals = by(ranked[0]) - self.margin, dict[object, int]()
         for hypothesis in ranked:
-            if hypothesis[0] < floor or len(kept) == self.beam:
+            if by(hypothesis) < floor or len(kept) == most:
                 break
             # With the same state, letters and last class, the same lies ahead, so none can overtake another.
-            future = hypothesis[3], hypothesis[5], hypothesis[6]
-            rivals[future] = place = rivals.get(future, 0) + 1
+            rivals[future] = place = rivals.get(future := _future(hypothesis), 0) + 1
             if place <= self.n_best:
                 kept.append(hypothesis)
         return kept
@@ -160,14 +175,14 @@ class BeamSearch:
     def close(self, beam: list[Hypothesis]) -> list[tuple[float, float, Trail]]:
         """End the text. For each of the n best: its score, its log-probability and its trail."""
         texts: dict[int, tuple[float, float, Trail]] = {}
-        for _, log_prob, bonus, state, past, letters, _, trail in beam:
+        for _, _, log_prob, bonus, state, past, letters, _, trail in beam:
             if letters:
                 gain, state = self.fusion.finish(state, letters)
                 bonus, past = bonus + gain, hash((past, letters))
             if same := texts.get(past):
-                log_prob, trail = _log_add(log_prob, same[1]), max(same[2], trail, key=itemgetter(0))
+                log_prob, trail = _merged(*same[1:], log_prob, trail)
             texts[past] = log_prob + bonus + self.fusion.end(state), log_prob, trail
-        return sorted(texts.values(), key=itemgetter(0), reverse=True)[: self.n_best]
+        return sorted(texts.values(), key=_rank, reverse=True)[: self.n_best]
 
 
 class Stream:
@@ -175,7 +190,7 @@ class Stream:
 
     def __init__(self, search: BeamSearch) -> None:
         self.search, self.path = search, ctc.Path(search.vocabulary, search.frame_seconds)
-        self.beam: list[Hypothesis] = [(0.0, 0.0, 0.0, search.fusion.start, 0, "", -1, (0.0, None, None))]
+        self.beam: list[Hypothesis] = [(0.0, 0.0, 0.0, 0.0, search.fusion.start, 0, "", -1, (0.0, None, None))]
         # The last step waits, as later frames may join it. So the steps are the same however the input is cut.
         self.waiting: list[Arc] = []
         self.unfinished = np.zeros((0, len(search.vocabulary)), np.float32)
@@ -211,5 +226,11 @@ class Stream:
         return replace(found[0], alternatives=tuple(found[1:])) if found[1:] else found[0]
 
 
-def _log_add(a: float, b: float) -> float:
-    return a + math.log1p(math.exp(b - a)) if a > b else b + math.log1p(math.exp(a - b))
+def _earned(hypothesis: Hypothesis) -> float:
+    return hypothesis[0] - hypothesis[1]
+
+
+def _merged(a: float, a_trail: Trail, b: float, b_trail: Trail) -> tuple[float, Trail]:
+    """Two sets of paths: their probabilities add up, and the likeliest path stays."""
+    total = a + math.log1p(math.exp(b - a)) if a > b else b + math.log1p(math.exp(a - b))
+    return total, b_trail if b_trail[0] > a_trail[0] else a_trail

@@ -3,7 +3,7 @@
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -15,9 +15,11 @@ LM_WEIGHT, WORD_BONUS, HOTWORD_WEIGHT = 0.7, 0.0, 1.5
 # The price of each letter keeps two such words from being cheaper as one.
 UNKNOWN, UNKNOWN_LETTER = -16.0, -1.5
 UNKNOWN_HOTWORD = -10.0
+HOTWORD_LETTERS = 10  # no more earn a bonus, or the start of a long phrase would pay for inventing its end
 REMEMBERED = 1 << 16  # answers of each kind
 
 _WORDS_ALONE = re.compile("[\u3001-\u30ff\u3400-\u9fff]")
+_ELIDED = re.compile(r"^(\w|qu)'")
 
 
 class LanguageModel(ABC):
@@ -63,27 +65,44 @@ class Hotwords:
 
     def __init__(self, phrases: Iterable[str] | str, vocabulary: Vocabulary, weight: float) -> None:
         self.words, self.phrases, self.beginnings = set[str](), dict[str, float](), dict[str, float]()
+        if isinstance(phrases, Mapping):
+            raise OptionError("hotwords have no weights of their own; give a list, and one hotword_weight")
         for given in [phrases] if isinstance(phrases, str) else phrases:
             if not isinstance(given, str):
                 raise OptionError(f"a hotword must be a string, not {given!r}")
             words = [bare(word) for word in apart(vocabulary.nearest(given)).split()]
             if missing := sorted(set("".join(words)) - vocabulary.letters):
                 raise OptionError(f"the model cannot write the hotword {given!r}: it has no {', '.join(missing)}")
-            phrase = " ".join(filter(None, words))
-            self.words.update(phrase.split())
-            self.beginnings |= {phrase[:length]: weight * length for length in range(1, len(phrase) + 1)}
-            self.phrases |= {phrase: weight * len(phrase)} if phrase else {}
+            if phrase := " ".join(filter(None, words)):
+                self._add(phrase, weight)
+
+    def _add(self, phrase: str, weight: float) -> None:
+        # A possessive or a plural earns the same, or the search would cut it off.
+        for form in (phrase, f"{phrase}'s", f"{phrase}s"):
+            self.words.update(form.split())
+            for length in range(1, len(form) + 1):
+                bonus = weight * min(length, len(phrase), HOTWORD_LETTERS)
+                self.beginnings[form[:length]] = max(bonus, self.beginnings.get(form[:length], 0))
+            self.phrases[form] = max(bonus, self.phrases.get(form, 0))
 
     def __bool__(self) -> bool:
         return bool(self.phrases)
 
+    def __contains__(self, word: str) -> bool:
+        return not self.words.isdisjoint(_readings((), word))
+
     def finish(self, state: tuple[str, ...], word: str) -> tuple[float, tuple[str, ...]]:
-        said = [before + word for before in (*state, "")]
+        said = _readings(state, word)
         going_on = tuple(f"{text} " for text in said if f"{text} " in self.beginnings)
         return max(self.phrases.get(text, 0.0) for text in said), going_on
 
     def promise(self, state: tuple[str, ...], letters: str) -> float:
-        return max(self.beginnings.get(before + letters, 0.0) for before in (*state, ""))
+        return max(self.beginnings.get(text, 0.0) for text in _readings(state, letters))
+
+
+def _readings(under_way: tuple[str, ...], word: str) -> list[str]:
+    """A word may go on with a phrase, or start one, also after an elision as in "d'Artagnan"."""
+    return [*(before + word for before in under_way), word, *([_ELIDED.sub("", word)] if "'" in word else ())]
 
 
 class Fusion:
@@ -107,14 +126,17 @@ class Fusion:
         self.hotwords = Hotwords(hotwords, vocabulary, hotword_weight)
         self.active = self.lm is not None or bool(self.hotwords or word_bonus)
         self.start = None if self.lm is None else self.lm.start(), ()
-        self.__setstate__({})
+        self._remember()
+
+    def _remember(self) -> None:
+        self.finish, self.guess = lru_cache(REMEMBERED)(self._finish), lru_cache(REMEMBERED)(self._guess)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("finish", "guess")}
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         vars(self).update(fields)
-        self.finish, self.guess = lru_cache(REMEMBERED)(self._finish), lru_cache(REMEMBERED)(self._guess)
+        self._remember()
 
     def _finish(self, state: Any, word: str) -> tuple[float, Any]:
         """What a finished word adds, and the state after it."""
@@ -126,22 +148,23 @@ class Fusion:
         if lm is not None:
             log_prob, history = lm.score(history, word)
             if not known and not lm.knows(word):
-                log_prob = UNKNOWN_HOTWORD if plain in self.hotwords.words else _unknown(word)
+                log_prob = UNKNOWN_HOTWORD if plain in self.hotwords else _unknown(word)
             gain += self.lm_weight * max(log_prob, -1e30)  # infinities could not be added up
         if plain:
             bonus, under_way = self.hotwords.finish(under_way, plain)
             gain += bonus
         return gain, (history, under_way)
 
-    def _guess(self, state: Any, letters: str) -> float:
-        """What an unfinished word may add. It only ranks hypotheses, and is never part of a score."""
+    def _guess(self, state: Any, letters: str) -> tuple[float, float]:
+        """What an unfinished word may add, and the hotwords' part in that. It only ranks, and is no part of a score."""
         word = bare(letters)
         promise = self.hotwords.promise(state[1], folded(word)) if self.hotwords else 0.0
         if self.lm is None or not word:
-            return promise
+            return promise, promise
         if (log_prob := self.lm.guess(word)) == -math.inf:
-            log_prob = UNKNOWN_HOTWORD if promise else _unknown(word)
-        return promise + self.word_bonus + self.lm_weight * log_prob
+            log_prob = _unknown(word)
+            promise += self.lm_weight * (UNKNOWN_HOTWORD - log_prob) if promise else 0
+        return promise + self.word_bonus + self.lm_weight * log_prob, promise
 
     def end(self, state: Any) -> float:
         return 0.0 if self.lm is None else self.lm_weight * max(self.lm.end(state[0]), -1e30)

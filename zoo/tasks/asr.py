@@ -1,7 +1,7 @@
 """Speech to text."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,7 +14,7 @@ from ..audio import Audio
 from ..audio.windows import Windowing, join
 from ..checkpoint.ngram import load_lm
 from ..decoding import alignment, ctc
-from ..decoding.beam import BEAM, BeamSearch
+from ..decoding.beam import BeamSearch
 from ..decoding.fusion import LanguageModel
 from ..errors import AudioError, InputError, OptionError, TextError, ZooError
 from ..models.heads import CTC
@@ -97,7 +97,6 @@ class ASR(SpeechTask[Transcript]):
             (language,) = chosen([language], self.languages)
         decode: Any = partial(ctc.greedy, vocabulary=self.vocabulary, frame_seconds=self.frame_seconds)
         if searching or beam not in (None, 1):
-            beam = max(BEAM, searching.get("n_best", 1)) if beam is None else beam
             decode = BeamSearch(self.vocabulary, self.frame_seconds, beam=beam, **searching)
 
         def transcript(name: str, chunks: Iterator[Tensor]) -> Transcript:
@@ -175,7 +174,7 @@ class ASR(SpeechTask[Transcript]):
 def search_options(options: dict[str, Any]) -> dict[str, Any]:
     """Those that are set, in a form that can be used more than once."""
     options = {name: value for name, value in options.items() if value is not None}
-    if not isinstance(options.get("hotwords", ""), str):
+    if not isinstance(options.get("hotwords", ""), str | Mapping):
         options["hotwords"] = tuple(options["hotwords"])
     if not options.get("hotwords"):
         options.pop("hotwords", None)
