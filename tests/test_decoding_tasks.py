@@ -39,7 +39,7 @@ def test_only_ctc_models_take_its_options(asr, lm, caplog):
     french, english = router([A, SAMPLE], lm=lm, hotwords=iter(["cuisine"]))
     assert french == asr(A, language="fr", lm=lm, hotwords="cuisine") and english == whisper(SAMPLE)
     assert [record.message for record in caplog.records] == [
-        f"{SAMPLE}: went to Whisper, as speech in en, so lm did not apply"
+        f"{SAMPLE}: goes to Whisper, so lm and hotwords will not apply"
     ]
 
 

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import MT5, ORACLE, SAMPLE, SAMPLE_TEXT, TEXT_A, TEXT_B, WHISPER, A, B, json_lines
+from conftest import MT5, ORACLE, SAMPLE, SAMPLE_TEXT, TEXT_A, TEXT_B, WHISPER, A, B, downloaded, json_lines
 
 import zoo
-from zoo.tasks import batching
+from zoo.tasks import batching, default_asr
+from zoo.text.metrics import error_rates
 
 TINY_WHISPER, TINY_CTC = str(WHISPER / "checkpoint"), str(ORACLE / "checkpoint")
 
@@ -45,17 +46,17 @@ def test_each_input_goes_to_its_model_and_keeps_its_place(asr, whisper, monkeypa
 
 
 @pytest.mark.parametrize(
-    ("answer", "clip", "model"),
+    ("answers", "model"),
     [
-        (GERMAN, SAMPLE, "whisper"),
-        ([{"fr": 0.4, "en": 0.3}], SAMPLE, "whisper"),  # unsure, and Whisper hears English
-        (GERMAN, A, "ctc"),  # Whisper hears French
-        ([{"fr": 0.9, "en": 0.1}, "fr", "en"], A, "whisper"),  # mixed
+        ([GERMAN], "whisper"),
+        ([[{"fr": 0.4, "en": 0.3}], ENGLISH], "whisper"),  # unclear, so it is identified again
+        ([[{"de": 0.8, "fr": 0.2}], [{"fr": 0.4, "de": 0.3}]], "ctc"),
+        ([[{"fr": 0.9, "en": 0.1}, "fr", "en"]], "whisper"),  # mixed
     ],
 )
-def test_a_model_for_the_other_languages(asr, whisper, answer, clip, model):
-    expected = whisper(clip) if model == "whisper" else asr(clip, language="fr")
-    assert zoo.Router({"fr": asr, "*": whisper}, Told(answer))(clip) == expected
+def test_a_model_for_the_other_languages(asr, whisper, answers, model):
+    expected = whisper(A) if model == "whisper" else asr(A, language="fr")
+    assert zoo.Router({"fr": asr, "*": whisper}, Told(*answers))(A) == expected
 
 
 def test_a_mixed_recording_with_no_model_for_both_gets_a_warning(asr, caplog):
@@ -102,11 +103,28 @@ def test_commands(zoo):
     cascade = [f"--asr={TINY_WHISPER}", f"--nlu=fr={MT5 / 'checkpoint'}", "--format=jsonl"]
     good, bad = json_lines(zoo("understand", "a.wav", SAMPLE, *cascade, status=1).out)
     assert (good["language"], good["intent"]) == ("fr", "iot_hue_lighton") and "is in en" in bad["error"]
+    assert "mapped twice" in zoo("transcribe", "a.wav", *routed, "--model=fr=other", status=2).err
+    assert (
+        "does not know 'fra'" in zoo("understand", "a.wav", *cascade, f"--nlu=fra={MT5 / 'checkpoint'}", status=2).err
+    )
     assert "does not know 'xx'" in zoo("transcribe", "a.wav", "--model", TINY_WHISPER, "--language=xx", status=2).err
 
 
 class TestDefaults:
     """With the real models."""
+
+    @pytest.fixture
+    def real_asr(self, real_asr, real_whisper, monkeypatch):
+        monkeypatch.setattr(real_asr, "others", real_whisper)  # spares a download of 1 GB
+        return real_asr
+
+    def test_the_larger_whisper_is_loaded_only_when_it_is_needed(self, monkeypatch, caplog):
+        asr = downloaded(zoo.ASR)
+        monkeypatch.setattr(default_asr, "OTHER_LANGUAGES_MODEL", "./missing")
+        assert asr(SAMPLE).text == SAMPLE_TEXT and not caplog.text
+        assert asr(A, language="fr").language == "fr" and "using openai/whisper-base" in caplog.text
+        monkeypatch.setattr(default_asr, "OTHER_LANGUAGES_MODEL", TINY_WHISPER)
+        assert downloaded(zoo.ASR)(A, language="fr").text == TEXT_A
 
     def test_english_is_wav2vec2s_and_french_is_french(self, real_asr):
         english, french = real_asr([SAMPLE, zoo.audio.read(A).repeat(2)], sample_rate=16_000)
@@ -128,7 +146,7 @@ class TestDefaults:
     def test_real_speech(self, real_asr, data):
         en, fr = (data / "multilingual" / "fleurs" / f"{code}_000.ogg" for code in ("en", "fr"))
         english, french = zoo.audio.read(en), zoo.audio.read(fr)
-        mixed = torch.cat([english.repeat(80 * 16_000 // len(english)), french.repeat(40 * 16_000 // len(french))])
-        assert zoo.LangID(real_asr.others.model)(mixed, sample_rate=16_000).heard == ("en", "fr")
-        alone, together = real_asr([french, mixed], sample_rate=16_000)
-        assert alone.language == "fr" and together.text[-20:] == alone.text[-20:]
+        mixed = torch.cat([english, torch.zeros(8000), french])
+        assert len(mixed) < 30 * 16_000 and real_asr.identify(mixed, sample_rate=16_000).heard == ("en", "fr")
+        apart = " ".join(found.text for found in real_asr.others([english, french], sample_rate=16_000))
+        assert error_rates([(apart, real_asr(mixed, sample_rate=16_000).text)]).cer < 0.1

@@ -113,3 +113,23 @@ def test_word_times_agree_with_those_of_ctc_and_leave_out_pauses(real_whisper, r
     )
     for word, other in zip(ours, theirs, strict=True):
         assert (word.start, word.end) == pytest.approx((other.start, other.end), abs=0.25)
+
+
+def test_speech_after_a_long_pause_is_written_once_and_in_its_place(real_whisper, data):
+    clip = zoo.audio.read(data / "commands" / "home" / "fr_002.flac")
+    late, alone = real_whisper(
+        [torch.cat([1e-3 * torch.randn(20 * RATE), clip]), clip], sample_rate=RATE, language="fr"
+    )
+    assert len(late.words) == len(alone.words) and late.words[0].start >= 20
+
+
+def test_whispers_windows_never_overlap():
+    asr, clip = zoo.ASR.load(WHISPER / "checkpoint", device="cpu"), zoo.audio.read(A).repeat(8)
+    asr.windowing = Windowing(whole=5, size=4, overlap=0)
+    expected, asr.windowing = asr(clip, sample_rate=RATE), Windowing(whole=5, size=4, overlap=2)
+    assert asr(clip, sample_rate=RATE) == expected
+
+
+def test_french_punctuation_starts_no_cue():
+    words = [zoo.Word("Oui", 0, 1, 1), zoo.Word("?", 2, 2.1, 1), zoo.Word("Non", 2.9, 4, 1)]
+    assert "\nOui ?\n\n" in subtitles.srt(words)

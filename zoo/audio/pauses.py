@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 PAUSE_SECONDS = 0.3  # longer than the closure of a consonant
+PHRASE_SECONDS = 1.5, 6.0
 REACH_SECONDS, ABOVE_FLOOR_DB, BELOW_PEAK_DB = 1.0, 8, 35
 
 
@@ -24,6 +25,20 @@ def sounding(samples: Tensor, rate: int, hop: int) -> Tensor:
     smooth = F.avg_pool1d(loudness, 3, 1, 1, count_include_pad=False)
     peak, floor = (sign * F.max_pool1d(sign * smooth, 2 * reach + 1, 1, reach) for sign in (1, -1))
     return (loudness > torch.maximum(floor + ABOVE_FLOOR_DB, peak - BELOW_PEAK_DB))[0]
+
+
+def phrases(samples: Tensor, rate: int, hop: int, first: int, last: int) -> list[tuple[int, int]]:
+    """These frames, split at the best pause again and again until no part is long."""
+    least, most = (round(seconds * rate / hop) for seconds in PHRASE_SECONDS)
+    if last - first <= most:
+        return [(first, last)]
+    middle = quietest(samples, rate, hop, first + least, last - least)
+    return phrases(samples, rate, hop, first, middle) + phrases(samples, rate, hop, middle, last)
+
+
+def near(sound: Tensor, reach: int) -> Tensor:
+    """From `sounding`, whether each frame is within this many of a sound."""
+    return F.max_pool1d(sound[None].float(), 2 * reach + 1, 1, reach)[0] > 0
 
 
 def _decibels(samples: Tensor, hop: int) -> Tensor:

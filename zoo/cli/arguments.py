@@ -8,7 +8,7 @@ from ..text.normalize import NORMALIZERS
 
 MODEL = "a catalog name, Hub id, folder or .nemo file"
 ROUTED = "repeat it as CODE=MODEL for a model for each language"
-ASR_MODEL = f"{MODEL}; {ROUTED}; default: wav2vec2-base-960h for English and whisper-base for the rest"
+ASR_MODEL = f"{MODEL}; {ROUTED}; default: wav2vec2-base-960h for English and whisper-small for the rest"
 CTC_MODEL = f"with a CTC head: {MODEL}; default: facebook/wav2vec2-base-960h"
 SEARCH_OPTIONS = ("lm", "lm_weight", "word_bonus", "hotwords", "hotword_weight")
 # The options of `zoo evaluate` that only some tasks have.

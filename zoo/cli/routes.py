@@ -60,5 +60,7 @@ def _by_language(models: list[Any]) -> dict[str, Any]:
     for model in models:
         match = re.fullmatch(r"(\*|[A-Za-z]{2,3}(?:[-_]\w+)?)=(.+)", model or "")
         code, name = match.groups() if match and not os.path.exists(model) else (OTHERS, model)
+        if code != OTHERS and code in names:
+            raise OptionError(f"{code} is mapped twice")
         names[code] = name
     return names

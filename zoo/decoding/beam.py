@@ -42,7 +42,7 @@ Trail = tuple[float, Any, Any]
 # Its rank; the part of that which unfinished hotwords promise; the log-probability, less the greedy path's; what fusion
 # has added for finished words, and its state; a hash of those words; the letters since; the last class; the trail.
 Hypothesis = tuple[float, float, float, float, Any, int, str, int, Trail]
-_rank, _future, _paths = itemgetter(0), itemgetter(4, 6, 7), itemgetter(2, 8)
+_rank, _future = itemgetter(0), itemgetter(4, 6, 7)
 
 
 class BeamSearch:
@@ -147,7 +147,7 @@ class BeamSearch:
                 log_prob = old_log_prob + loss
                 trail = old_trail if arc is arcs[0] else (old_trail[0] + loss, old_trail, arc)
                 if same := grown.get(key := (past, letters, final)):
-                    log_prob, trail = _merged(*_paths(same), log_prob, trail)
+                    log_prob, trail = _merged(same[2], same[-1], log_prob, trail)
                 guess, promise = fusion.guess(state, letters) if fusion else (0.0, 0.0)
                 grown[key] = (log_prob + bonus + guess, promise, log_prob, bonus, state, past, letters, final, trail)
 

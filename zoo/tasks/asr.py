@@ -154,6 +154,11 @@ class ASR(SpeechTask[Transcript]):
         _ = self.vocabulary  # a Whisper fails now
         return self._run(inputs, self._frames, result, sample_rate, batch_size, progress)
 
+    def _windowing(self) -> Windowing:
+        # Whisper would write what two windows share twice.
+        windowing = replace(self.windowing, overlap=0) if isinstance(self.model, Whisper) else self.windowing
+        return windowing.within(self.max_seconds)
+
     def _batching(self, device: torch.device, batch_size: int | None) -> tuple[float, int | None, float]:
         if not isinstance(self.model, Whisper):
             return super()._batching(device, batch_size)

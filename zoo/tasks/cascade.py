@@ -8,7 +8,7 @@ from ..audio import Audio, name_of
 from ..errors import InputError, TextError, ZooError
 from ..transcript import Transcript
 from .asr import ASR
-from .languages import OTHERS, find, primary
+from .languages import OTHERS, chosen, find, primary
 from .nlu import NLU, Annotation
 from .router import Router
 from .task import AudioCalls, check_call
@@ -25,6 +25,9 @@ class Cascade(AudioCalls[Annotation]):
         taggers = list(nlu.values()) if isinstance(nlu, Mapping) else [nlu]
         if isinstance(asr, NLU) or not hasattr(asr, "each") or {isinstance(one, NLU) for one in taggers} != {True}:
             raise ZooError(f"Cascade needs an ASR and then an NLU, not {type(asr).__name__} and {type(nlu).__name__}")
+        if isinstance(nlu, Mapping) and len(known := getattr(asr, "languages", ())) > 1:
+            for code in nlu.keys() - {OTHERS}:
+                chosen([code], known)  # a mistyped code would never match
         self.asr, self.nlu = asr, nlu
 
     def each(

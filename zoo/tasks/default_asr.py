@@ -1,29 +1,56 @@
 """What `ASR.load()` gives when no model is named."""
 
+import logging
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import Any
 
 import torch
+from torch import nn
 
 from .. import checkpoint
 from ..audio import Audio
-from ..errors import AudioError
+from ..errors import AudioError, CheckpointError
 from ..transcript import Transcript
 from . import langid
 from .asr import ASR
+from .langid import LangID
 from .languages import OTHERS
 from .router import Router
 
+OTHER_LANGUAGES_MODEL = "openai/whisper-small"  # on French it makes half the errors of the Whisper that identifies
+
 
 class DefaultASR(ASR):
-    """wav2vec 2.0, its `model`, for English. Other speech goes to the Whisper that tells the two apart."""
+    """wav2vec 2.0, its `model`, for English, and Whisper for other speech."""
 
     def __init__(self, device: str | torch.device, precision: str) -> None:
         super().__init__(ASR.load(checkpoint.DEFAULT_MODEL, device=device, precision=precision).model)
-        self.others = ASR.load(langid.DEFAULT_MODEL, device=device, precision=precision)
-        self.languages = self.others.languages
+        self.identify = LangID.load(device=device, precision=precision)
+        self.others: ASR = _OnFirstUse(self.identify.model, device, precision)
+        self.languages = self.identify.languages
 
     def each(self, inputs: Iterable[Audio], **options: Any) -> Iterator[Transcript | AudioError]:
         english = ASR(self.model)
         english.windowing, english.languages = self.windowing, ("en",)
-        return Router({"en": english, OTHERS: self.others}, langid.LangID(self.others.model)).each(inputs, **options)
+        return Router({"en": english, OTHERS: self.others}, self.identify).each(inputs, **options)
+
+
+class _OnFirstUse(ASR):
+    """Stands in for the larger Whisper, which those who bring only English need never download."""
+
+    def __init__(self, smaller: nn.Module, device: str | torch.device, precision: str) -> None:
+        super().__init__(smaller)
+        self.device, self.precision = device, precision
+
+    @cached_property
+    def loaded(self) -> ASR:
+        try:
+            return ASR.load(OTHER_LANGUAGES_MODEL, device=self.device, precision=self.precision)
+        except CheckpointError as error:
+            logging.getLogger(__name__).warning("%s; using %s, which makes more errors", error, langid.DEFAULT_MODEL)
+            return ASR(self.model)
+
+    def each(self, inputs: Iterable[Audio], **options: Any) -> Iterator[Transcript | AudioError]:
+        super().each([], **options)  # a wrong option should fail before the download
+        return self.loaded.each(inputs, **options)

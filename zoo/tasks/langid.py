@@ -19,8 +19,7 @@ from .task import SpeechTask, is_audible, load_model
 from .whisper_prompts import Prompts, full_scale
 
 DEFAULT_MODEL = "openai/whisper-base"
-SILENCE_SECONDS = 2  # that Whisper hears after a clip. It was trained on 30 s in all, which costs far more.
-SURE = 0.7
+SURE = 0.8
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ class Identification:
 
 
 @dataclass(frozen=True)
-class _Heard:
+class _Window:
     """One window."""
 
     seconds: float  # 0 for silence
@@ -57,7 +56,7 @@ class LangID(SpeechTask[Identification]):
         if isinstance(model, Whisper):
             if not model.config.multilingual:
                 raise ZooError("LangID needs a multilingual Whisper, and this one knows only English")
-            self.windowing = Windowing(whole=30, size=15, overlap=0)
+            self.windowing = Windowing(whole=12, size=10, overlap=0)
 
     @classmethod
     def load(
@@ -87,25 +86,29 @@ class LangID(SpeechTask[Identification]):
         batch_size: int | None = None,
         progress: Callable[[float], object] = lambda seconds: None,
         languages: Languages | None = None,
+        thorough: bool = False,
     ) -> Iterator[Identification | AudioError]:
-        """A result or an error for each input, in order. `languages` are the candidates, by default all."""
-        result = partial(self._identification, chosen(languages, self.languages))
-        return self._run(inputs, self._hear, result, sample_rate, batch_size, progress)
+        """A result or an error for each input, in order. `languages` are the candidates, by default all.
 
-    def _hear(self, waveform: Tensor, lengths: Tensor) -> list[_Heard | None]:
+        `thorough` pads each window to 30 s for Whisper, as in its training. On a short clip that is ten times the work.
+        """
+        result = partial(self._identification, chosen(languages, self.languages))
+        return self._run(inputs, partial(self._hear, thorough), result, sample_rate, batch_size, progress)
+
+    def _hear(self, thorough: bool, waveform: Tensor, lengths: Tensor) -> list[_Window | None]:
         seconds = (lengths * is_audible(waveform, lengths, self.sample_rate) / self.sample_rate).cpu()
         if isinstance(self.model, Whisper):
-            memory = self.model.encode(full_scale(waveform), lengths, round(SILENCE_SECONDS / self.frame_seconds))
-            opening = Prompts(self.model).opening(*memory)
+            prompts, clips = Prompts(self.model), (full_scale(waveform), lengths)
+            opening = prompts.opening(*self.model.encode(*clips)) if thorough else prompts.glance(*clips)
             logits, embeddings, speech = opening.languages, opening.state, 1 - opening.no_speech
         else:
             embeddings = self.model.embed(waveform, lengths)
             logits, speech = self.model.classify(embeddings).float().cpu(), torch.ones(len(waveform))
-        rows = map(_Heard, seconds.tolist(), speech.tolist(), logits, embeddings.float().cpu())
+        rows = map(_Window, seconds.tolist(), speech.tolist(), logits, embeddings.float().cpu())
         return [None if row.logits.isnan().any() else row for row in rows]
 
     def _identification(
-        self, candidates: list[str], name: str, windows: Iterator[tuple[int, _Heard]]
+        self, candidates: list[str], name: str, windows: Iterator[tuple[int, _Window]]
     ) -> Identification:
         """A long recording gets the mean of its windows' probabilities, so a mixed one shows each language's share."""
         places = list(map(self.languages.index, candidates))

@@ -1,8 +1,9 @@
 """Speech to text, with a model for each language."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from ..audio import Audio, name_of, stream
@@ -16,16 +17,13 @@ from .langid import Identification, LangID
 from .languages import OTHERS, Languages, chosen, find, primary
 from .task import AudioCalls, check_call
 
-LIKELY = 0.5  # below this, a model that knows many languages gives a second opinion
-POSSIBLE = 0.05  # with no such model, a mapped language this probable beats a likelier one that is not mapped
+# Below these, for a mapped language and for another, a clip of one window is identified again, thoroughly.
+LIKELY, CERTAIN = 0.5, 0.95
+POSSIBLE = 0.05  # with no model for the others, a mapped language this probable beats a likelier one
 IDENTIFYING = 0.2  # of the work, for the progress bar
 
-
-@dataclass(frozen=True)
-class _Route:
-    asr: ASR
-    language: str | None  # None leaves it to the model
-    unsure: bool = field(default=False, compare=False)
+Route = tuple[ASR, str | None]
+"""A model, and the language to tell it, or None to leave that to it."""
 
 
 class Router(AudioCalls[Transcript]):
@@ -36,9 +34,9 @@ class Router(AudioCalls[Transcript]):
             raise ZooError("Router needs a mapping from language codes to ASRs")
         device = next(next(iter(routes.values())).model.parameters()).device
         self.identify = LangID.load(device=device) if identify is None else identify
-        self.routes: dict[str, ASR] = {}
+        self.languages, self.routes = self.identify.languages, dict[str, ASR]()
         for code, asr in routes.items():
-            known = code if code == OTHERS else chosen([code], self.identify.languages)[0]
+            known = code if code == OTHERS else chosen([code], self.languages)[0]
             if known in self.routes:
                 raise OptionError(f"{known} is mapped twice")
             if code != OTHERS and not _knows(asr, known):
@@ -62,23 +60,35 @@ class Router(AudioCalls[Transcript]):
         The options of `BeamSearch` go to the CTC models alone.
         """
         check_call(inputs, batch_size)
-        options: dict[str, Any] = {"batch_size": batch_size, "beam": beam}
+        common: dict[str, Any] = {"batch_size": batch_size, "beam": beam}
         if language is not None:
             if (asr := self.routes.get(find(language, self.routes) or OTHERS)) is None:
                 raise OptionError(f"no model is mapped to {language!r}, only to {', '.join(self.routes)}")
-            given = {"language": language, "languages": languages, **options, **searching}
+            given = {"language": language, "languages": languages, **common, **searching}
             return asr.each(inputs, sample_rate=sample_rate, progress=progress, **given)
 
-        candidates = chosen(languages, self.identify.languages)
-        searching, models = search_options(searching), set(self.routes.values())
-        ctc = [asr for asr in models if not isinstance(asr.model, Whisper)]
+        candidates, searching = chosen(languages, self.languages), search_options(searching)
+        ctc = {asr for asr in self.routes.values() if not isinstance(asr.model, Whisper)}
         if "lm" in searching and len(ctc) > 1:
             raise OptionError("a language model serves one language, and several CTC models are mapped")
-        own = {asr: options | searching if asr in ctc or not ctc else options for asr in models}
-        for asr in models:
-            asr.each([], **own[asr])  # a wrong option should fail now, whichever languages turn up
-        pools = self._pools(inputs, sample_rate)
-        return (result for pool in pools for result in self._transcribe(pool, candidates, progress, own))
+        for asr in ctc or self.routes.values():
+            asr.each([], **common, **searching)  # a wrong option should fail now, whichever languages turn up
+
+        def transcribe(route: Route, spools: list[Spool]) -> Iterator[Transcript | AudioError]:
+            asr, code = route
+            given = {"language": code, **common, **(searching if asr in ctc else {})}
+            if code is None and _detects(asr):
+                given["languages"] = [code for code in candidates if find(code, asr.languages)] or None
+            for spool in spools if searching and asr not in ctc else ():
+                _warn(f"{spool.name}: goes to Whisper, so {' and '.join(searching)} will not apply")
+            return asr.each(spools, progress=lambda seconds: progress((1 - IDENTIFYING) * seconds), **given)
+
+        identify = partial(self.identify.each, batch_size=batch_size, languages=candidates)
+        return (
+            outcome
+            for pool in self._pools(inputs, sample_rate)
+            for outcome in _in_order(pool, self._routes(pool, identify, progress), transcribe)
+        )
 
     def _pools(self, inputs: Iterable[Audio], sample_rate: int | None) -> Iterator[list[Spool | AudioError]]:
         pool, seconds, rate = list[Spool | AudioError](), 0.0, self.identify.sample_rate
@@ -95,62 +105,59 @@ class Router(AudioCalls[Transcript]):
                 pool, seconds = [], 0.0
         yield pool
 
-    def _transcribe(
-        self, pool: list[Any], candidates: list[str], progress: Callable[[float], object], options: dict[ASR, Any]
-    ) -> list[Transcript | AudioError]:
-        outcomes = list(pool)
+    def _routes(
+        self, pool: list[Spool | AudioError], identify: Callable[..., Any], progress: Callable[[float], object]
+    ) -> dict[Spool, Route | AudioError]:
+        spools = [item for item in pool if isinstance(item, Spool)]
+        found = dict(zip(spools, identify(spools, progress=lambda done: progress(IDENTIFYING * done)), strict=True))
+        for spool in spools:
+            if spool.seconds <= self.identify.windowing.whole and self._is_unclear(found[spool]):
+                (found[spool],) = identify([spool], thorough=True)
+        return {spool: f if isinstance(f, AudioError) else self._route(spool.name, f) for spool, f in found.items()}
 
-        def run(task: ASR | LangID, places: list[int], share: float, **given: Any) -> Iterator[tuple[int, Any]]:
-            results = task.each([pool[p] for p in places], progress=lambda seconds: progress(share * seconds), **given)
-            return zip(places, results, strict=True)
+    def _is_unclear(self, found: Identification | AudioError) -> bool:
+        if isinstance(found, AudioError) or found.language is None or not isinstance(self.identify.model, Whisper):
+            return False
+        return found.probabilities[found.language] < (LIKELY if found.language in self.routes else CERTAIN)
 
-        def transcribe(routes: dict[int, _Route], share: float) -> None:
-            for route in dict.fromkeys(routes.values()):
-                given: dict[str, Any] = {"language": route.language, **options[route.asr]}
-                if route.language is None and _detects(route.asr):
-                    given["languages"] = [code for code in candidates if find(code, route.asr.languages)] or None
-                for place, result in run(route.asr, [p for p in routes if routes[p] == route], share, **given):
-                    outcomes[place] = result
-
-        readable, routes = [place for place, item in enumerate(pool) if isinstance(item, Spool)], {}
-        identifying = {"batch_size": next(iter(options.values()))["batch_size"], "languages": candidates}
-        for place, found in run(self.identify, readable, IDENTIFYING, **identifying):
-            outcomes[place] = found if isinstance(found, AudioError) else self._route(pool[place].name, found)
-            if isinstance(outcomes[place], _Route):
-                routes[place] = outcomes[place]
-        transcribe(routes, 1 - IDENTIFYING)
-
-        # Where the ID was unsure, Whisper may have found a language that has a model of its own.
-        heard = {place: getattr(outcomes[place], "language", None) for place in routes if routes[place].unsure}
-        own = {place: _Route(self.routes[code], code) for place, code in heard.items() if code in self.routes}
-        transcribe({place: route for place, route in own.items() if route.asr is not routes[place].asr}, 0)
-        for place, route in (routes | own).items():
-            unused = [name for given in options.values() for name in given if name not in options[route.asr]]
-            if unused and isinstance(outcomes[place], Transcript) and outcomes[place].text:
-                message = "%s: went to Whisper, as speech in %s, so %s did not apply"
-                logging.getLogger(__name__).warning(message, pool[place].name, outcomes[place].language, unused[0])
-        return outcomes
-
-    def _route(self, name: str, found: Identification) -> _Route | AudioError:
+    def _route(self, name: str, found: Identification) -> Route | AudioError:
         if found.language is None:
-            return _Route(next(iter(self.routes.values())), None)
+            return next(iter(self.routes.values())), None
         others, mapped = self.routes.get(OTHERS), [code for code in found.probabilities if code in self.routes]
-        strays = [code for code in found.heard if code != found.language]
-        if others is not None and _detects(others):
-            if strays or found.language not in mapped or found.probabilities[found.language] < LIKELY:
-                return _Route(others, None, unsure=not strays)
-        elif others is not None and found.language not in mapped and _knows(others, found.language):
-            return _Route(others, found.language)
+        is_mixed = any(code != found.language for code in found.heard)
+        if others is not None and _detects(others) and (is_mixed or found.language not in mapped):
+            return others, None
+        if others is not None and found.language not in mapped and _knows(others, found.language):
+            return others, found.language
 
         if not mapped or found.probabilities[mapped[0]] < POSSIBLE:
             return AudioError(f"{name}: seems to be in {found.language}, and no model is mapped to that language")
         asr = self.routes[mapped[0]]
-        if strays and _detects(asr):
-            return _Route(asr, None)
-        if strays:
-            message = "%s: has speech in %s, and all of it goes to the model for %s"
-            logging.getLogger(__name__).warning(message, name, " and ".join(found.heard), mapped[0])
-        return _Route(asr, mapped[0])
+        if is_mixed and _detects(asr):
+            return asr, None
+        if is_mixed:
+            _warn(f"{name}: has speech in {' and '.join(found.heard)}, and all of it goes to the model for {mapped[0]}")
+        return asr, mapped[0]
+
+
+def _in_order(
+    pool: list[Spool | AudioError],
+    routes: dict[Spool, Route | AudioError],
+    transcribe: Callable[[Route, list[Spool]], Iterator[Transcript | AudioError]],
+) -> Iterator[Transcript | AudioError]:
+    """Each route's recordings run together."""
+    groups = defaultdict[Route, list[Spool]](list)
+    for spool, route in routes.items():
+        if not isinstance(route, AudioError):
+            groups[route].append(spool)
+    results = {route: transcribe(route, spools) for route, spools in groups.items()}
+    for item in pool:
+        route = item if isinstance(item, AudioError) else routes[item]
+        yield route if isinstance(route, AudioError) else next(results[route])
+
+
+def _warn(message: str) -> None:
+    logging.getLogger(__name__).warning("%s", message)
 
 
 def _detects(asr: ASR) -> bool:

@@ -75,6 +75,9 @@ class SpeechTask(AudioCalls[Result]):
         # A CPU is at full speed from a few seconds of audio on, and pays for all padding. A GPU wants much more.
         return (30, batch_size, self.min_fill) if device.type == "cpu" else (120, batch_size, 0.5)
 
+    def _windowing(self) -> Windowing:
+        return self.windowing.within(self.max_seconds)
+
     def _forward(self, waveform: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """[B, N] and [B] -> [B, T, ...] and [B]."""
         raise NotImplementedError
@@ -109,7 +112,7 @@ class SpeechTask(AudioCalls[Result]):
     ) -> Iterator[Result | AudioError]:
         check_call(inputs, batch_size)
         device = next(self.model.parameters()).device
-        windowing = self.windowing.within(self.max_seconds)
+        windowing = self._windowing()
         batcher = Batcher(self.sample_rate, self.hop, windowing, *self._batching(device, batch_size), progress)
 
         def on_device(waveform: Tensor, lengths: Tensor) -> Sequence[Any]:

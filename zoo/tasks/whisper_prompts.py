@@ -11,6 +11,7 @@ from ..errors import ZooError
 from ..key_values import Cache
 from ..models.whisper import Whisper
 
+SILENCE_SECONDS = 2  # after a clip, to identify it. Whisper was trained on 30 s in all, which costs far more.
 NO_SPEECH = ("<|nospeech|>", "<|nocaptions|>")  # the same token, by its newer and its older name
 
 
@@ -28,7 +29,7 @@ class Prompts:
         if model.tokenizer is None:
             raise ZooError("this Whisper has no tokenizer; save it beside the model")
         self.model, self.tokenizer, self.ids = model, model.tokenizer, model.tokenizer.ids
-        # The languages' tokens stand between the start token and the tasks'.
+        # Only a language's token has two or three letters between its marks.
         codes = [token[2:-2] for token in self.tokenizer.special if token[2:-2].isalpha() and len(token) <= 7]
         self.languages = tuple(codes) if model.config.multilingual else ("en",)
 
@@ -44,6 +45,11 @@ class Prompts:
         first = later.copy()
         first[[token for token in config.suppressed_first if token <= config.end_id]] = False
         return Loopless(first.nonzero()[0], later.nonzero()[0], np.array([config.end_id]))
+
+    def glance(self, waveform: Tensor, lengths: Tensor | None = None) -> Opening:
+        """The opening, at the cost of the clip's own length."""
+        encoder = self.model.encoder
+        return self.opening(*self.model.encode(waveform, lengths, SILENCE_SECONDS * encoder.sample_rate // encoder.hop))
 
     def opening(self, memory: Tensor, mask: Tensor, cache: Cache | None = None) -> Opening:
         start = torch.full((len(memory), 1), self.model.config.start_id, device=memory.device)

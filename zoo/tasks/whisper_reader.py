@@ -26,9 +26,11 @@ from .task import is_audible
 from .whisper_prompts import Prompts, full_scale
 
 TOKENS_PER_SECOND, SPARE_TOKENS = 40, 24  # some scripts take three tokens a letter
+FRAMES_PER_TOKEN = 5  # with less sound than this, speech is too deep in noise to be found by its loudness
 DOUBTFUL_NO_SPEECH, DOUBTFUL_LOG_PROB = 0.1, -1.0
 EVIDENCE, EVIDENCE_PER_TOKEN = 2.0, 0.4  # in nats, for the audio over its reverse
 QUICK_SILENCE_SECONDS = 1.0
+SURE_OF_PHRASE, LANGUAGE_SECONDS = 0.9, 2.5  # a language is spoken in a window if it is this probable for this long
 MIN_SPLIT_SECONDS = 3.0
 SKIPPED_SECONDS, WORD_REACH_SECONDS = 1.0, 0.7  # this much sound, this far from any token, was skipped
 MAX_REREADS = 6  # deep, which bounds the work on audio that no reading suits
@@ -61,7 +63,15 @@ class WhisperReader:
     @torch.inference_mode()
     def read(self, waveform: Tensor, lengths: Tensor) -> list[list[Heard] | None]:
         clips = [row[:length] for row, length in zip(full_scale(waveform), lengths.tolist(), strict=True)]
-        return self._read(clips, self.candidates, MAX_REREADS)
+        turns = [(row, start, end) for row, clip in enumerate(clips) for start, end in self._turns(clip)]
+        parts = self._read(
+            [clips[row][a * self.hop : b * self.hop] for row, a, b in turns], self.candidates, MAX_REREADS
+        )
+        found: list[list[Heard] | None] = [[] for _ in clips]
+        for (row, start, _), part in zip(turns, parts, strict=True):
+            earlier = found[row]
+            found[row] = None if part is None or earlier is None else earlier + [word.moved(start) for word in part]
+        return found
 
     def transcript(self, name: str, windows: Iterable[tuple[int, list[Heard]]]) -> Transcript:
         heard, seconds = [word.moved(start) for start, words in windows for word in words], self.hop / self.rate
@@ -74,6 +84,20 @@ class WhisperReader:
             spoken[word.language] += word.end - word.start
         language = max(spoken, key=spoken.__getitem__, default=None)
         return Transcript("".join(word.text for word in heard).strip(), words, language)
+
+    def _turns(self, clip: Tensor) -> Iterable[tuple[int, int]]:
+        """Frames from one change of language to the next. Told one language, Whisper drops or translates another."""
+        frames = -(-len(clip) // self.hop)
+        phrases = pauses.phrases(clip.cpu(), self.rate, self.hop, 0, frames) if len(self.candidates) > 1 else []
+        if len(phrases) < 2:
+            return [(0, frames)]
+        logits = [self.prompts.glance(clip[None, a * self.hop : b * self.hop]).languages for a, b in phrases]
+        probabilities = torch.cat(logits)[:, self.candidates].softmax(1)  # [phrases, languages]
+        sure_frames = torch.tensor([b - a for a, b in phrases]) @ (probabilities >= SURE_OF_PHRASE).long()
+        spoken = probabilities * (sure_frames >= self._frames(LANGUAGE_SECONDS))
+        chosen = spoken.argmax(1).tolist()
+        changes = [start for (start, _), (was, now) in zip(phrases[1:], pairwise(chosen), strict=True) if was != now]
+        return pairwise([0, *changes, frames])
 
     def _read(self, clips: list[Tensor], candidates: list[int], rereads: int) -> list[list[Heard] | None]:
         found: list[list[Heard] | None] = [[] for _ in clips]
@@ -149,9 +173,13 @@ class WhisperReader:
     def _words(
         self, clip: Tensor, ids: tuple[int, ...], log_probs: Tensor, attention: Tensor, language: str
     ) -> list[Heard]:
-        (starts, peaks), found = timing.token_frames(attention), list[Heard]()
-        sounding = pauses.sounding(clip.cpu(), self.rate, self.hop).numpy()
+        sound = pauses.sounding(clip.cpu(), self.rate, self.hop)
         reach, last_frame = self._frames(WORD_REACH_SECONDS), len(clip) // self.hop
+        # In a long silence the attention is mere noise, which the warping would follow.
+        kept = np.flatnonzero(pauses.near(sound, reach).numpy())
+        kept = kept if len(kept) >= FRAMES_PER_TOKEN * len(ids) else np.arange(len(sound))
+        starts, peaks = (kept[places] for places in timing.token_frames(attention[:, :, kept]))
+        sounding, found = sound.numpy(), list[Heard]()
         for text, first, last in timing.words([self.prompts.tokenizer.spell(token) for token in ids]):
             # The path gives every frame to some token, the pauses too.
             start, end = max(starts[first], peaks[first] - reach), min(starts[last + 1], peaks[last] + reach)
@@ -195,6 +223,9 @@ class WhisperReader:
         candidates = [self.prompts.languages.index(words[0].language)] if words else self.candidates
         parts = self._read([clip[start * self.hop : end * self.hop] for start, end in spans], candidates, rereads - 1)
         more = [word.moved(start) for (start, _), part in zip(spans, parts, strict=True) for word in part or ()]
+        # Words with next to no duration were misplaced rather than skipped, and have now been read twice.
+        again = {word.text for word in more}
+        words = [word for word in words if word.end - word.start > 1 or word.text not in again]
         return sorted(words + more, key=lambda word: word.start)
 
     def _frames(self, seconds: float) -> int:

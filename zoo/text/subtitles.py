@@ -29,10 +29,15 @@ def _cues(words: Iterable[Word]) -> Iterator[tuple[float, float, str]]:
     """Start, end and text of each cue: up to two lines, and never across a pause."""
     cue: list[Word] = []
     for word in words:
-        if cue and (
-            word.start - cue[-1].end > PAUSE_SECONDS
-            or word.end - cue[0].start > CUE_SECONDS
-            or len(_lines([*cue, word])) > 2
+        closing = not word.word.strip("?!;:»")  # French sets these apart, and they must not start a cue
+        if (
+            cue
+            and not closing
+            and (
+                word.start - cue[-1].end > PAUSE_SECONDS
+                or word.end - cue[0].start > CUE_SECONDS
+                or len(_lines([*cue, word])) > 2
+            )
         ):
             yield cue[0].start, cue[-1].end, "\n".join(_lines(cue))
             cue = []
