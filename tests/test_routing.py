@@ -143,6 +143,12 @@ class TestDefaults:
         language, probability = zoo("identify", SAMPLE).out.split()
         assert language == "en" and float(probability) > 0.9
 
+    def test_english_with_a_strong_accent(self, real_asr, real_ctc, data):
+        clips = [
+            data / "librispeech" / "test-other" / f"{name}.flac" for name in ("2033-164914-0001", "2414-128291-0008")
+        ]
+        assert real_asr(clips) == real_ctc(clips, language="en")
+
     def test_real_speech(self, real_asr, data):
         en, fr = (data / "multilingual" / "fleurs" / f"{code}_000.ogg" for code in ("en", "fr"))
         english, french = zoo.audio.read(en), zoo.audio.read(fr)

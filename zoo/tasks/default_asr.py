@@ -1,8 +1,9 @@
 """What `ASR.load()` gives when no model is named."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -10,15 +11,17 @@ from torch import nn
 
 from .. import checkpoint
 from ..audio import Audio
+from ..audio.spool import Spool
 from ..errors import AudioError, CheckpointError
 from ..transcript import Transcript
 from . import langid
 from .asr import ASR
-from .langid import LangID
+from .langid import Identification, LangID
 from .languages import OTHERS
 from .router import Router
 
 OTHER_LANGUAGES_MODEL = "openai/whisper-small"  # on French it makes half the errors of the Whisper that identifies
+ENGLISH_WORDS, ENGLISH_CONFIDENCE = 3, 0.9
 
 
 class DefaultASR(ASR):
@@ -33,7 +36,18 @@ class DefaultASR(ASR):
     def each(self, inputs: Iterable[Audio], **options: Any) -> Iterator[Transcript | AudioError]:
         english = ASR(self.model)
         english.windowing, english.languages = self.windowing, ("en",)
-        return Router({"en": english, OTHERS: self.others}, self.identify).each(inputs, **options)
+        return _EnglishFirst({"en": english, OTHERS: self.others}, self.identify).each(inputs, **options)
+
+
+class _EnglishFirst(Router):
+    def _reconsider(
+        self, spool: Spool, found: Identification, identify: Callable[..., Any]
+    ) -> Identification | AudioError:
+        """Whisper takes a strong accent for another language. wav2vec 2.0 is sure of several words only in English."""
+        words = getattr(next(self.routes["en"].each([spool])), "words", ()) if "en" in found.probabilities else ()
+        if len(words) >= ENGLISH_WORDS and fmean(word.confidence for word in words) >= ENGLISH_CONFIDENCE:
+            return Identification("en", {"en": 1.0})
+        return super()._reconsider(spool, found, identify)
 
 
 class _OnFirstUse(ASR):

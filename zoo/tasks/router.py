@@ -112,8 +112,13 @@ class Router(AudioCalls[Transcript]):
         found = dict(zip(spools, identify(spools, progress=lambda done: progress(IDENTIFYING * done)), strict=True))
         for spool in spools:
             if spool.seconds <= self.identify.windowing.whole and self._is_unclear(found[spool]):
-                (found[spool],) = identify([spool], thorough=True)
+                found[spool] = self._reconsider(spool, found[spool], identify)
         return {spool: f if isinstance(f, AudioError) else self._route(spool.name, f) for spool, f in found.items()}
+
+    def _reconsider(
+        self, spool: Spool, found: Identification, identify: Callable[..., Any]
+    ) -> Identification | AudioError:
+        return next(identify([spool], thorough=True))
 
     def _is_unclear(self, found: Identification | AudioError) -> bool:
         if isinstance(found, AudioError) or found.language is None or not isinstance(self.identify.model, Whisper):
