@@ -68,44 +68,44 @@ def in_pieces(clips, vocabulary):
 
 
 def wer(manifest, texts):
-    rows = references(manifest)
-    return error_rates(zip([row.text for row in rows] * (len(texts) // len(rows)), texts, strict=True), case_only).wer
+    return error_rates(zip([row.text for row in references(manifest)], texts, strict=True), case_only).wer
 
 
-def compare(args, folder, tokens, delimiter, sets, weights):
-    """By contender and column, the median time and the WER. `weights` is filled from the set "dev" if it is empty."""
+def compare(args, folder, tokens, delimiter, sets):
+    """By contender and row, the median time and the WER. A set is its clips, and those to tune on."""
     (folder / "settings.json").write_text(json.dumps([tokens, delimiter, args.lm]))
-    for name, clips in sets.items():
-        np.savez(folder / f"{name}.npz", *clips)
-    contenders = {name: Contender("ctc_engines.py", name, folder, PEERS) for name in ENGINES}
-    for name in FUSING if args.lm and not weights else ():
-        run = contenders[name].run
-        weights[name] = tune(lambda weight, bonus: wer(args.dev, run(f"dev {weight} {bonus}")["texts"]))  # noqa: B023
-        print("{}: weight {}, bonus {}, dev WER {:.2%}".format(name, *weights[name]))
+    contenders, jobs = {name: Contender("ctc_engines.py", name, folder, PEERS) for name in ENGINES}, []
+    for label, (clips, dev) in sets.items():
+        np.savez(folder / f"{label}.npz", *clips)
+        np.savez(folder / "dev.npz", *dev)
+        jobs += [(name, label, label) for name in ENGINES]
+        for name in FUSING if args.lm else ():
+            run = contenders[name].run
+            weight, bonus, rate = tune(lambda *point: wer(args.dev, run("dev {} {}".format(*point))["texts"]))  # noqa: B023
+            print(f"{name}, {label}: weight {weight}, bonus {bonus}, dev WER {rate:.2%}")
+            jobs.append((name, f"{label}, LM", f"{label} {weight} {bonus}"))
 
     times, rates = defaultdict(list), {}
-    for column in ROUNDS * [column for column in sets if column != "dev"]:
-        jobs = [(name, column, column) for name in ENGINES]
-        jobs += [(name, f"{column}, LM", f"{column} {weight} {bonus}") for name, (weight, bonus, _) in weights.items()]
-        for name, label, workload in jobs:
-            answer = contenders[name].run(workload)
-            times[name, label].append(answer["seconds"])
-            rates[name, label] = wer(args.manifest, answer["texts"])
+    for name, label, workload in ROUNDS * jobs:
+        answer = contenders[name].run(workload)
+        times[name, label].append(answer["seconds"])
+        rates[name, label] = wer(args.manifest, answer["texts"])
     for contender in contenders.values():
         contender.process.communicate()
     return {key: (statistics.median(values), rates[key]) for key, values in times.items()}
 
 
 def measure(args, folder):
-    asr, weights = zoo.ASR.load("wav2vec2-base-960h", device="cpu"), {}
+    asr = zoo.ASR.load("wav2vec2-base-960h", device="cpu")
     tokens = [asr.vocabulary.tokens[0], *asr.vocabulary.tokens[4:]]
     noises = {"clean": None} | ({"noisy": args.noise} if args.noise else {})
-    sets = {name: log_probs(asr, args.manifest, noise) for name, noise in noises.items()}
-    if args.lm:
-        sets["dev"] = [clip for noise in noises.values() for clip in log_probs(asr, args.dev, noise)]
-    results = compare(args, folder, tokens, "|", sets, weights)
-    pieces, simulated = in_pieces(sets["clean"], zoo.Vocabulary(tuple(tokens)))
-    results |= compare(args, folder, pieces, "▁", {"pieces": simulated}, weights)
+    sets = {
+        label: (log_probs(asr, args.manifest, noise), log_probs(asr, args.dev, noise) if args.dev else [])
+        for label, noise in noises.items()
+    }
+    results, (clips, dev) = compare(args, folder, tokens, "|", sets), sets["clean"]
+    pieces, simulated = in_pieces(clips + dev, zoo.Vocabulary(tuple(tokens)))
+    results |= compare(args, folder, pieces, "▁", {"pieces": (simulated[: len(clips)], simulated[len(clips) :])})
 
     print(f"| Time (over ours), WER | {' | '.join(ENGINES)} |\n" + "| --- " * (len(ENGINES) + 1) + "|")
     for label in dict.fromkeys(label for _, label in results):

@@ -179,8 +179,8 @@ def _fusion(parser: argparse.ArgumentParser, tuned: bool = False) -> None:
     add = parser.add_argument_group("for a model with a CTC head").add_argument
     add("--lm", metavar="FILE", required=tuned, help="a word n-gram model in ARPA format, plain or gzip")
     if not tuned:
-        add("--lm-weight", type=float, metavar="X", help="default: 0.7; see `zoo tune`")
-        add("--word-bonus", type=float, metavar="X", help="added for each word; default: 0")
+        add("--lm-weight", type=float, metavar="X", help="default: 0.6; see `zoo tune`")
+        add("--word-bonus", type=float, metavar="X", help="added for each word; default: 0.5 with --lm")
     add("--hotword", dest="hotwords", action="append", metavar="WORD", help="a word or phrase to favour; repeat it")
     add("--hotword-weight", type=float, metavar="X", help="a hotword's bonus for each letter; default: 1.5")
 

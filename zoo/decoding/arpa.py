@@ -61,11 +61,14 @@ class _Reader:
         while sections:
             grams, log_probs, backoffs = sections.pop()
             # Pruning can leave an n-gram without its start, which a state must still be able to hold.
-            lacking = contexts[~np.isin(_keys(contexts), _keys(grams := renumbered[grams]))]
+            grams, extensible = renumbered[grams], _keys(contexts)
+            lacking = contexts[~np.isin(extensible, _keys(grams))]
             grams = np.concatenate([grams, lacking])
             keys, rows = np.unique(_keys(grams), return_index=True)
             log_probs = np.pad(log_probs, (0, len(lacking)), constant_values=np.nan)
-            tables.append(Table(keys, log_probs[rows], np.pad(backoffs, (0, len(lacking)))[rows]))
+            backoffs = np.pad(backoffs, (0, len(lacking)))[rows]
+            backoffs[(backoffs == 0) & ~np.isin(keys, extensible)] = np.nan
+            tables.append(Table(keys, log_probs[rows], backoffs))
             contexts = grams[np.unique(_keys(grams[:, :-1]), return_index=True)[1], :-1]
         return NGram([words[number] for number in ranking], tables[::-1])
 

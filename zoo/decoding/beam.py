@@ -27,7 +27,7 @@ from .fusion import HOTWORD_WEIGHT, LM_WEIGHT, WORD_BONUS, Fusion, LanguageModel
 BEAM = 32
 # In nats, for classes and for hypotheses. Adding up paths makes good only a small deficit, a language model more, and
 # a confident model leaves hotwords and alternatives far behind.
-PLAIN_MARGINS, FUSED_MARGINS, WIDE_MARGINS = (3.0, 4.0), (7.0, 10.0), (12.0, 14.0)
+PLAIN_MARGINS, FUSED_MARGINS, WIDE_MARGINS = (3.0, 4.0), (7.0, 7.0), (12.0, 14.0)
 MIN_CLASSES = 16  # a frame offers up to `beam` classes, or this many
 LONGEST_STEP = 256  # frames
 LONGEST_WORD = 64  # letters. Where a script has no spaces, a hypothesis would grow without end.
@@ -57,7 +57,7 @@ class BeamSearch:
         n_best: int = 1,
         lm: LanguageModel | None = None,
         lm_weight: float = LM_WEIGHT,
-        word_bonus: float = WORD_BONUS,
+        word_bonus: float | None = None,
         hotwords: Iterable[str] | str | None = None,
         hotword_weight: float = HOTWORD_WEIGHT,
         class_margin: float | None = None,
@@ -71,9 +71,10 @@ class BeamSearch:
             raise OptionError(f"n_best must be from 1 to the beam, not {n_best} with a beam of {self.beam}")
         self.vocabulary, self.frame_seconds = vocabulary, frame_seconds
         self.spellings = np.array([apart(text) for text in vocabulary.spellings], object)
-        self.fusion = Fusion(
-            vocabulary, lm, lm_weight, word_bonus, () if hotwords is None else hotwords, hotword_weight
-        )
+        if word_bonus is None:
+            word_bonus = 0 if lm is None else WORD_BONUS
+        hotwords = () if hotwords is None else hotwords
+        self.fusion = Fusion(vocabulary, lm, lm_weight, word_bonus, hotwords, hotword_weight)
 
         margins = FUSED_MARGINS if self.fusion.active else PLAIN_MARGINS
         margins = WIDE_MARGINS if self.fusion.hotwords or n_best > 1 else margins
@@ -148,7 +149,7 @@ class BeamSearch:
                 trail = old_trail if arc is arcs[0] else (old_trail[0] + loss, old_trail, arc)
                 if same := grown.get(key := (past, letters, final)):
                     log_prob, trail = _merged(same[2], same[-1], log_prob, trail)
-                guess, promise = fusion.guess(state, letters) if fusion else (0.0, 0.0)
+                guess, promise = fusion.guess(state[1], letters) if fusion else (0.0, 0.0)
                 grown[key] = (log_prob + bonus + guess, promise, log_prob, bonus, state, past, letters, final, trail)
 
         if len(grown) == 1:

@@ -10,7 +10,7 @@ from typing import Any
 from ..errors import OptionError
 from ..vocabulary import Vocabulary, bare, folded
 
-LM_WEIGHT, WORD_BONUS, HOTWORD_WEIGHT = 0.7, 0.0, 1.5
+LM_WEIGHT, WORD_BONUS, HOTWORD_WEIGHT = 0.6, 0.5, 1.5
 # The log-probability of a word that the language model lacks. Toolkits give <unk> anything from -2 to nothing at all.
 # The price of each letter keeps two such words from being cheaper as one.
 UNKNOWN, UNKNOWN_LETTER = -16.0, -1.5
@@ -155,10 +155,10 @@ class Fusion:
             gain += bonus
         return gain, (history, under_way)
 
-    def _guess(self, state: Any, letters: str) -> tuple[float, float]:
+    def _guess(self, under_way: tuple[str, ...], letters: str) -> tuple[float, float]:
         """What an unfinished word may add, and the hotwords' part in that. It only ranks, and is no part of a score."""
         word = bare(letters)
-        promise = self.hotwords.promise(state[1], folded(word)) if self.hotwords else 0.0
+        promise = self.hotwords.promise(under_way, folded(word)) if self.hotwords else 0.0
         if self.lm is None or not word:
             return promise, promise
         if (log_prob := self.lm.guess(word)) == -math.inf:

@@ -12,10 +12,11 @@ from ..vocabulary import folded
 from .fusion import LanguageModel
 
 MULTIPLIER, MASK = 0x9E3779B97F4A7C15, (1 << 64) - 1
+FEW_WORDS = 64  # are quicker to go through than to hand to NumPy
 NO_UNK = -100 * math.log(10)  # KenLM's score for an unknown word, if the model has no <unk>
 
 State = tuple[tuple[int, float], ...]
-"""The key and the back-off weight of each ending of the history that the model has, shortest first."""
+"""The key and the back-off weight of each ending of the history that can matter, shortest first."""
 
 
 class Table(NamedTuple):
@@ -23,7 +24,7 @@ class Table(NamedTuple):
 
     keys: np.ndarray  # uint64
     log_probs: np.ndarray  # float32; NaN for one that is only the start of longer ones
-    backoffs: np.ndarray  # float32
+    backoffs: np.ndarray  # float32; NaN for one that has no bearing on the next word
 
 
 def extended(key: Any, word: Any) -> Any:
@@ -75,7 +76,9 @@ class NGram(LanguageModel):
     def guess(self, letters: str) -> float:
         start = folded(letters)
         first, last = bisect_left(self._folded, start), bisect_left(self._folded, start + "\U0010ffff")
-        return float(self.tables[0].log_probs[first:last].max()) if first < last else -math.inf
+        if last - first > FEW_WORDS:
+            return float(self.tables[0].log_probs[first:last].max())
+        return max(self._views[0][1][first:last], default=-math.inf)
 
     def sentence(self, words: Iterable[str] | str) -> float:
         """The log-probability of a whole sentence, with its start and end."""
@@ -97,13 +100,13 @@ class NGram(LanguageModel):
     def _score(self, state: State, word: int) -> tuple[float, State]:
         """The longest n-gram that the model has, times the back-off weight of each longer history."""
         _, log_probs, backoffs = self._views[0]
-        log_prob, after = log_probs[word], [(extended(0, word), backoffs[word])]
+        log_prob, endings = log_probs[word], [(extended(0, word), backoffs[word])]
         for (history, backoff), (keys, log_probs, backoffs) in zip(state, self._views[1:], strict=False):
             row = bisect_left(keys, key := extended(history, word))
             found = row < len(keys) and keys[row] == key
             log_prob = log_probs[row] if found and not math.isnan(log_probs[row]) else log_prob + backoff
-            after.append((key, backoffs[row]) if found else (0, 0.0))
-        del after[len(self._views) - 1 :]
-        while after and not after[-1][0]:
-            after.pop()
-        return log_prob, tuple(after)
+            endings.append((key, backoffs[row] if found else math.nan))
+        del endings[len(self._views) - 1 :]
+        while endings and math.isnan(endings[-1][1]):
+            endings.pop()
+        return log_prob, tuple([(key, 0.0 if math.isnan(backoff) else backoff) for key, backoff in endings])
