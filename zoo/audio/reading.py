@@ -77,7 +77,7 @@ def stated_seconds(audio: Audio) -> float | None:
     """How long a file says that it is, if it does. Good enough for a progress bar."""
     if isinstance(audio, Segment):
         return audio.duration
-    if not isinstance(audio, str | os.PathLike) or not os.path.isfile(audio):
+    if not (isinstance(audio, bytes) or (isinstance(audio, str | os.PathLike) and os.path.isfile(audio))):
         return None  # a pipe can be read only once
     with suppress(av.FFmpegError, OSError, ValueError), ExitStack() as stack:
         return (_open(audio, stack).duration or 0) / av.time_base

@@ -3,6 +3,7 @@
 import logging
 import os
 import tempfile
+from contextvars import ContextVar
 from pathlib import Path
 
 import torch
@@ -16,6 +17,8 @@ from . import cache, format, from_nemo, from_transformers, hub, web
 __all__ = ["DEFAULT_MODEL", "convert", "load", "save"]
 
 DEFAULT_MODEL = "facebook/wav2vec2-base-960h"
+
+_bases: ContextVar[tuple[str, ...]] = ContextVar("bases", default=())  # that are being loaded for adapters
 
 
 def load(
@@ -34,12 +37,12 @@ def load(
     if into is not None:
         if not ours:
             raise CheckpointError(f"{model}: into= needs a folder that zoo.save or zoo convert wrote")
-        format.read_into(loaded := into, Path(source))
+        format.read_into(loaded := into, Path(source), _base)
     elif isinstance(source, str):
         is_web = web.is_address(source)
         loaded = cache.MODELS.fetch(source, "web", lambda: _from_web(source)) if is_web else _from_hub(source)
     elif ours:
-        loaded = format.read(source)
+        loaded = format.read(source, _base)
     else:
         loaded = cache.MODELS.fetch(str(source.resolve()), cache.local_version(source), lambda: _read(source))
     return place(loaded, device, precision).eval()
@@ -59,6 +62,18 @@ def convert(model: str | os.PathLike[str], folder: str | os.PathLike[str]) -> No
         save(_read(source), folder)
     else:
         save(_from_web(source) if web.is_address(source) else _read(hub.download(source)), folder)
+
+
+def _base(name: str) -> nn.Module:
+    if web.is_address(name):
+        raise CheckpointError(f"{name}: a checkpoint may not name an address to fetch")
+    if name in _bases.get():
+        raise CheckpointError(f"{name}: is its own base")
+    token = _bases.set((*_bases.get(), name))
+    try:
+        return load(name)
+    finally:
+        _bases.reset(token)
 
 
 def _from_web(address: str) -> nn.Module:
@@ -88,7 +103,7 @@ def _from_hub(name: str) -> nn.Module:
 def _read(source: Path) -> nn.Module:
     if nemo := from_nemo.find(source):
         return from_nemo.convert(nemo)
-    return format.read(source) if format.is_ours(source) else from_transformers.convert(source)
+    return format.read(source, _base) if format.is_ours(source) else from_transformers.convert(source)
 
 
 def _locate(model: str | os.PathLike[str]) -> Path | str:

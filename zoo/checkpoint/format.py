@@ -9,6 +9,7 @@ import json
 import os
 import shutil
 import tempfile
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ from ..models.whisper import Whisper
 from ..tagging import Tagging
 from ..tokenizer import Tokenizer
 from ..vocabulary import Vocabulary
+from .adapter import Adapter, merged
 from .description import build, describe, differences
 from .files import (
     TAGGING,
@@ -41,6 +43,7 @@ from .files import (
 )
 
 FORMAT, VERSION = "speech-zoo", 1
+ADAPTER_VERSION = 2  # whole models keep the first, so that older releases read them
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 VOCABULARY, LABELS, PIECES, TOKENIZER = "vocabulary.json", "labels.json", "pieces.json", "tokenizer.model"
 TOKEN_FILES = (VOCABULARY, LABELS, PIECES, TOKENIZER, TAGGING)
@@ -48,11 +51,14 @@ TOKEN_FILES = (VOCABULARY, LABELS, PIECES, TOKENIZER, TAGGING)
 TABLES = {"ctc": VOCABULARY, "classifier": LABELS, "seq2seq": TAGGING, "t5": TAGGING, "whisper": PIECES}
 
 
+LoadBase = Callable[[str], nn.Module]
+
+
 def is_ours(folder: Path) -> bool:
     return (folder / CONFIG).is_file() and read_json(folder / CONFIG).get("format") == FORMAT
 
 
-def read(folder: Path, *, mapped: bool = False) -> nn.Module:
+def read(folder: Path, load_base: LoadBase | None = None, *, mapped: bool = False) -> nn.Module:
     """`mapped` leaves the weights as views of the file, which is quicker, but safe only if nobody rewrites it."""
     config, attributes, tensors = _read_files(folder)
     if custom := config.get("custom_modules"):
@@ -61,7 +67,7 @@ def read(folder: Path, *, mapped: bool = False) -> nn.Module:
             "build that model and call zoo.load(folder, into=model)"
         )
     model = build(config, attributes, folder / CONFIG)
-    check_tensors(tensors, stored_weights(model), folder / WEIGHTS)
+    tensors = _weights_for(model, tensors, config, load_base, folder)
     if not mapped:
         for name in tensors:
             tensors[name] = tensors[name].clone()
@@ -70,22 +76,30 @@ def read(folder: Path, *, mapped: bool = False) -> nn.Module:
     return model
 
 
-def read_into(model: nn.Module, folder: Path) -> None:
+def read_into(model: nn.Module, folder: Path, load_base: LoadBase) -> None:
     """Give a model the stored weights and tokens, if it is built as the saved one was."""
     model, (config, attributes, tensors) = _unwrapped(model), _read_files(folder)
     if different := differences(model, config, attributes, folder / CONFIG):
         raise CheckpointError(f"{folder}: the saved model differs from yours in {some(list(different))}")
-    check_tensors(tensors, stored_weights(model), folder / WEIGHTS)
-    assign_weights(model, tensors, copy=True)
+    assign_weights(model, _weights_for(model, tensors, config, load_base, folder), copy=True)
     vars(model).update(attributes)
+
+
+def _weights_for(
+    model: nn.Module, tensors: dict[str, Tensor], config: dict[str, Any], load_base: LoadBase | None, folder: Path
+) -> dict[str, Tensor]:
+    if "base" in config and load_base is not None:
+        tensors = merged(tensors, model, config["base"], load_base, folder)
+    check_tensors(tensors, stored_weights(model), folder / WEIGHTS)
+    return tensors
 
 
 def _read_files(folder: Path) -> tuple[dict[str, Any], dict[str, Any], dict[str, Tensor]]:
     """The config, the model's attributes that are neither config nor weights, and the weights."""
     config = read_json(folder / CONFIG)
-    if (version := config.get("format_version")) != VERSION:
-        raise CheckpointError(f"{folder}: format version {version!r} is not {VERSION}; upgrade speech-zoo")
-    for name in ("custom_modules", "head", "model", "tokenizer"):
+    if (version := config.get("format_version")) != _version(config):
+        raise CheckpointError(f"{folder}: format version {version!r} is not {_version(config)}; upgrade speech-zoo")
+    for name in ("base", "custom_modules", "head", "model", "tokenizer"):
         if not isinstance(config.get(name, {}), dict):
             raise CheckpointError(f"{folder / CONFIG}: {name} is not a JSON object")
     tensors, metadata = read_safetensors(folder / WEIGHTS)
@@ -109,16 +123,20 @@ def _read_files(folder: Path) -> tuple[dict[str, Any], dict[str, Any], dict[str,
     return config, attributes, tensors
 
 
+def _version(config: dict[str, Any]) -> int:
+    return ADAPTER_VERSION if "base" in config else VERSION
+
+
 def _read_tokenizer(path: Path, settings: dict[str, Any]) -> Tokenizer:
     if _digest(model := read_bytes(path)) != settings.get("digest"):
         raise CheckpointError(f"{path}: is damaged, or comes from another model than {CONFIG}")
     return make_tokenizer(model, settings, path)
 
 
-def write(model: nn.Module, folder: Path) -> None:
+def write(model: nn.Module, folder: Path, adapter: Adapter | None = None) -> None:
     """Write to a folder that holds no checkpoint, or over one of ours."""
     model = _unwrapped(model)
-    files, stamp = _small_files(model, folder)
+    files, stamp = _small_files(model, folder, {} if adapter is None else {"base": adapter.described(model)})
     names = [*files, WEIGHTS]  # the config first, so that a folder is ours from its first file on
     if not is_ours(folder) and (taken := [name for name in names if (folder / name).exists()]):
         raise CheckpointError(f"{folder}: already holds {taken[0]}, which is not ours; choose another folder")
@@ -127,7 +145,8 @@ def write(model: nn.Module, folder: Path) -> None:
         with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as staging:
             for name, content in files.items():
                 Path(staging, name).write_bytes(content)
-            save_file(_storable(model), Path(staging, WEIGHTS), stamp)
+            weights = stored_weights(model) if adapter is None else adapter.tensors
+            save_file(_storable(weights), Path(staging, WEIGHTS), stamp)
             shutil.copymode(Path(staging, CONFIG), Path(staging, WEIGHTS))  # safetensors makes its file private
             for name in names:
                 with Path(staging, name).open("rb+") as file:
@@ -138,9 +157,9 @@ def write(model: nn.Module, folder: Path) -> None:
         raise CheckpointError(f"{folder}: cannot be written: {reason(error)}") from error
 
 
-def _small_files(model: nn.Module, folder: Path) -> tuple[dict[str, bytes], dict[str, str]]:
+def _small_files(model: nn.Module, folder: Path, more: dict[str, Any]) -> tuple[dict[str, bytes], dict[str, str]]:
     """All but the weights, and their stamp."""
-    tables = {CONFIG: {"format": FORMAT, "format_version": VERSION, **describe(model, folder)}}
+    tables = {CONFIG: {"format": FORMAT, "format_version": _version(more), **more, **describe(model, folder)}}
     binary = {}
     if isinstance(model, CTC):
         tables[VOCABULARY] = asdict(model.vocabulary)
@@ -175,11 +194,11 @@ def _unwrapped(model: nn.Module) -> nn.Module:
     return model if inner is None else _unwrapped(inner)
 
 
-def _storable(model: nn.Module) -> dict[str, Tensor]:
+def _storable(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """safetensors wants each tensor contiguous and in memory of its own, which tied weights are not."""
     tensors, seen = {}, set()
-    for name, tensor in stored_weights(model).items():
-        tensor = tensor.cpu().contiguous()
+    for name, tensor in weights.items():
+        tensor = tensor.detach().cpu().contiguous()
         tensors[name] = tensor.clone() if tensor.data_ptr() in seen else tensor
         seen.add(tensor.data_ptr())
     return tensors

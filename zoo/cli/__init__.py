@@ -4,7 +4,7 @@ import gc
 import logging
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 
@@ -24,8 +24,8 @@ _HOMES = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse(argv)
-    logging.basicConfig(format="zoo: %(message)s")
-    try:
+
+    def command() -> int:
         if args.command == "list":
             from .listing import list_models
 
@@ -33,15 +33,24 @@ def main(argv: Sequence[str] | None = None) -> int:
         with _no_collection():
             commands = import_module(f".{_HOMES.get(args.command, 'commands')}", __name__)  # imports torch
         return int(getattr(commands, args.command)(args))
+
+    return exit_status("zoo", command)
+
+
+def exit_status(program: str, command: Callable[[], int]) -> int:
+    """Run a command, with one line on standard error for whatever the user can put right."""
+    logging.basicConfig(format=f"{program}: %(message)s")
+    try:
+        return command()
     except ZooError as error:
-        print(f"zoo: {error}", file=sys.stderr)
+        print(f"{program}: {error}", file=sys.stderr)
         return 2 if isinstance(error, OptionError) else 1
     except BrokenPipeError:
         # The reader has left, as `head` does. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except OSError as error:
-        print(f"zoo: {error.filename or 'cannot write the output'}: {reason(error)}", file=sys.stderr)
+        print(f"{program}: {error.filename or 'cannot write the output'}: {reason(error)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

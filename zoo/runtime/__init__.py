@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from ..errors import OptionError, reason
 from . import attention, float32, onednn
 from .tiles import TiledFeatureExtractor, TiledSubsampling
+from .training import pack_for_training
 from .twin import Packed, Twin, kind_of, untouched
 
-__all__ = ["PRECISIONS", "kind_of", "pack", "place", "some_outputs", "unpack"]
+__all__ = ["PRECISIONS", "checked_device", "kind_of", "pack", "pack_for_training", "place", "some_outputs", "unpack"]
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -28,13 +29,17 @@ def place(model: Model, device: str | torch.device, precision: str) -> Model:
     """Move a model to a device and a precision. The device "auto" is a CUDA GPU if there is one."""
     if precision not in PRECISIONS:
         raise OptionError(f"precision {precision!r} is not available; choose from {', '.join(PRECISIONS)}")
+    return model.to(checked_device(device), PRECISIONS[precision])
+
+
+def checked_device(device: str | torch.device) -> torch.device:
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         torch.zeros(1, device=device).item()
     except Exception as error:  # each back end has its own type of error
         raise OptionError(f"device {str(device)!r} is not available: {reason(error)}") from error
-    return model.to(device, PRECISIONS[precision])
+    return torch.device(device)
 
 
 @torch.inference_mode(False)

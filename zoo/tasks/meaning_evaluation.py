@@ -50,9 +50,9 @@ class References:
         return [(example, str(example.text)) for example in self.examples]
 
     def recordings(self, folder: str | None = None) -> list[tuple[Example, manifest.Row]]:
-        """A row of SLURP lists several recordings, and each is scored."""
         starts: manifest.Starts = {}
-        found = [(e, manifest.recording(record, folder, starts)) for e in self.examples for record in _audio_records(e)]
+        listed = ((example, record) for example in self.examples for record in manifest.audio_records(example.record))
+        found = [(example, manifest.recording(record, folder, starts)) for example, record in listed]
         if not found:
             raise ManifestError(f"{self.path}: lists no recordings")
         return found
@@ -113,13 +113,6 @@ def _outcome(example: Example, found: set[Meaning], path: str) -> Meaning | Mani
     if found == {FAILED}:
         return ManifestError(f"{example.record.where}: its prediction in {path} is an error, or empty")
     return next(iter(found), None)
-
-
-def _audio_records(example: Example) -> list[manifest.Record]:
-    listed = example.record.fields.get("recordings")
-    if not isinstance(listed, list):
-        return [example.record]
-    return [replace(example.record, fields=item if isinstance(item, dict) else {}) for item in listed]
 
 
 def _has_audio(example: Example) -> bool:

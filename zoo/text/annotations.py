@@ -16,6 +16,7 @@ from .meaning_metrics import Meaning
 TEXT_FIELDS = ("utt", *manifest.TEXT_FIELDS)
 INTENT_FIELDS = ("intent_str", "intent")
 BRACKET_FIELDS = ("annot_utt", "sentence_annotation", "annotation")
+COLUMNS = (*INTENT_FIELDS, "scenario", "pred_intent")  # a table's header has one of these
 
 _BRACKET_OR_WORD = re.compile(r"\[\s*([^\s\[\]]+?)\s*:([^\[\]]*)\]|([^\s\[\]]+)|(\S)")
 
@@ -29,15 +30,19 @@ class Example:
 
 def read(path: str, *, predicted: bool = False) -> Iterator[Example]:
     """Every row. A score over only some of them would mislead, so a bad one is an error."""
-    for record in manifest.records(path, (*INTENT_FIELDS, "scenario", "pred_intent")):
+    for record in manifest.records(path, COLUMNS):
         if isinstance(record, ManifestError):
             raise record
-        try:
-            yield Example(record, *_labels(_prediction(record.fields) if predicted else record.fields))
-        except ValueError as error:
-            raise ManifestError(f"{record.where}: {reason(error)}") from error
-        except (AttributeError, LookupError, TypeError) as error:
-            raise ManifestError(f"{record.where}: its slots, entities or tags are malformed") from error
+        yield example(record, predicted=predicted)
+
+
+def example(record: manifest.Record, *, predicted: bool = False) -> Example:
+    try:
+        return Example(record, *_labels(_prediction(record.fields) if predicted else record.fields))
+    except ValueError as error:
+        raise ManifestError(f"{record.where}: {reason(error)}") from error
+    except (AttributeError, LookupError, TypeError) as error:
+        raise ManifestError(f"{record.where}: its slots, entities or tags are malformed") from error
 
 
 def brackets(annotated: str) -> tuple[list[str], list[str], list[tuple[str, str]]]:

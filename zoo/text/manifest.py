@@ -8,7 +8,8 @@ import os
 import re
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -21,6 +22,10 @@ AUDIO_FIELDS = ("audio_filepath", "audio_path", "path", "audio", "file", "file_n
 TEXT_FIELDS = ("text", "sentence", "transcript", "transcription")
 
 Starts = dict[str | Segment, Any]  # the `start` of each recording that a manifest has listed so far
+
+
+class Unreadable(ManifestError):
+    """The fault is not in one row, so whatever follows is lost."""
 
 
 @dataclass(frozen=True)
@@ -57,22 +62,30 @@ def records(
 ) -> Iterator[Record | ManifestError]:
     """Each row's fields, or what is wrong with it. A table's header is the line that names one of the columns."""
     path, empty = Path(path), True
-    name = path.name.lower()
+    name, folder = path.name.lower(), path.parent
     try:
         with (gzip.open if name.endswith(".gz") else open)(path, "rt", encoding="utf-8-sig", newline="") as file:
             is_table = name.removesuffix(".gz").endswith((".csv", ".tsv"))
             for place, item in _table(file, columns) if is_table else _json(file):
                 empty = False
                 try:
-                    yield Record(f"{path}, {place}", path.parent, _fields(item))
+                    yield Record(f"{path}, {place}", folder, fields_of(item))
                 except (ValueError, RecursionError) as error:
                     yield ManifestError(f"{path}, {place}: {reason(error)}")
         if empty:
-            yield ManifestError(f"{path}: lists no {listing}")
+            yield Unreadable(f"{path}: lists no {listing}")
     except UnicodeDecodeError:
-        yield ManifestError(f"{path}: not UTF-8 text; save it as UTF-8")
+        yield Unreadable(f"{path}: not UTF-8 text; save it as UTF-8")
     except (OSError, EOFError, ValueError, csv.Error, zlib.error, RecursionError) as error:
-        yield ManifestError(f"{path}: {reason(error)}")
+        yield Unreadable(f"{path}: {reason(error)}")
+
+
+def audio_records(record: Record) -> list[Record]:
+    """A row of SLURP lists several recordings."""
+    listed = record.fields.get("recordings")
+    if not isinstance(listed, list):
+        return [record]
+    return [replace(record, fields=item if isinstance(item, dict) else {}) for item in listed]
 
 
 def recording(record: Record, folder: str | None = None, starts: Starts | None = None) -> Row:
@@ -128,11 +141,12 @@ def _unquoted(cell: str) -> str:
     return cell[1:-1].replace('""', '"') if re.fullmatch(r'"(?:[^"]|"")*"', cell) else cell
 
 
+@lru_cache(1024)
 def _field_name(name: str) -> str:
     return name.strip().lower().replace(" ", "_")
 
 
-def _fields(record: Any) -> dict[str, Any]:
+def fields_of(record: Any) -> dict[str, Any]:
     if isinstance(record, ValueError):
         raise record
     if isinstance(record, str):
@@ -150,16 +164,20 @@ def _row(where: str, fields: dict[str, Any], folder: Path) -> Row:
     name = fields.get(field)
     if not name or not isinstance(name, str) or "\0" in name:
         raise ValueError(f"names no audio file in any of {', '.join(AUDIO_FIELDS)}")
-    # Common Voice keeps its audio in clips/. NeMo, and our own `source`, count from the working directory.
-    bases = (Path(), folder) if field == "source" else (folder, folder / "clips", Path())
-    places = [str(base / os.path.expanduser(name)) for base in bases]
-    audio: str | Segment = next(filter(os.path.exists, places), places[0])
+    places = [os.path.join(base, os.path.expanduser(name)) for base in _bases(folder, field == "source")]
+    audio: str | Segment = str(Path(next(filter(os.path.exists, places), places[0])))
 
     # Without an offset, a duration only describes the file.
     if fields.get("offset") not in (None, ""):
         audio = Segment(str(audio), _seconds(fields, "offset") or 0.0, _seconds(fields, "duration") or None)
     text = next((fields[field] for field in TEXT_FIELDS if field in fields), None)
     return Row(where, audio, name, str(text) if type(text) in (str, int) else None, fields)
+
+
+@lru_cache(64)
+def _bases(folder: Path, ours: bool) -> tuple[str, ...]:
+    """Common Voice keeps its audio in clips/. NeMo, and our own `source`, count from the working directory."""
+    return ("", str(folder)) if ours else (str(folder), str(folder / "clips"), "")
 
 
 def _seconds(fields: dict[str, Any], name: str) -> float | None:

@@ -1,0 +1,100 @@
+"""Which examples make each step, and loading them. It all follows from the seed and the step, with no state."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from zoo.errors import AudioError
+
+from .corpus import Corpus, Example
+
+POOL = 50  # steps' worth of examples that are sorted by length together
+JITTER = 0.1  # of a length, so that a small corpus gets other batches in each epoch
+STAND_INS = 20  # to try for an example that does not load
+
+
+class Batch(NamedTuple):
+    examples: list[Example]
+    inputs: Tensor
+    """Samples [B, N], or cached features [B, T, D]. Empty for text."""
+    lengths: Tensor
+    problems: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, examples: Sequence[Example], inputs: Sequence[Tensor], problems: Sequence[str] = ()) -> "Batch":
+        padded, lengths = pad_sequence(list(inputs), batch_first=True), torch.tensor([len(row) for row in inputs])
+        return cls([example._replace(source=None) for example in examples], padded, lengths, tuple(problems))
+
+    @property
+    def targets(self) -> list[Any]:
+        return [example.target for example in self.examples]
+
+    def to(self, device: torch.device) -> "Batch":
+        return self._replace(inputs=self.inputs.to(device), lengths=self.lengths.to(device))
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Steps of examples of like length, for all processes together: two that halve a step learn what one would."""
+
+    lengths: np.ndarray = field(repr=False)
+    size: int
+    budget: float
+    """For the padded lengths."""
+    least: int
+    seed: int
+
+    def epoch(self, number: int) -> list[np.ndarray]:
+        rng = np.random.default_rng([self.seed, number])
+        order, steps = rng.permutation(len(self.lengths)), list[np.ndarray]()
+        for start in range(0, len(order), POOL * self.size):
+            pool = order[start : start + POOL * self.size]
+            pool = pool[np.argsort(-self.lengths[pool] * rng.uniform(1, 1 + JITTER, len(pool)), kind="stable")]
+            while len(pool):
+                fitting = self.budget / self.lengths[pool[: self.size]].max()
+                count = max(int(min(self.size, fitting)), self.least)
+                step, pool = pool[:count], pool[count:]
+                steps.append(np.concatenate([steps.pop(), step]) if len(step) < self.least and steps else step)
+        # Fewer examples than processes have to be repeated.
+        return [np.resize(steps[n], max(len(steps[n]), self.least)) for n in rng.permutation(len(steps))]
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return itertools.chain.from_iterable(map(self.epoch, itertools.count()))
+
+
+@dataclass(frozen=True)
+class Loader:
+    """From a step's number and the examples of each of its passes to their batches. Text needs no more than this."""
+
+    corpus: Corpus
+    seed: int
+
+    def __getitem__(self, job: tuple[int, list[np.ndarray]]) -> list[Batch]:
+        step, passes = job
+        return [self._batch(step, indices) for indices in passes]
+
+    def load(self, example: Example, index: int, step: int) -> Tensor:
+        return torch.zeros(0)
+
+    def _batch(self, step: int, indices: np.ndarray) -> Batch:
+        examples, inputs, problems = [], [], list[str]()
+        for wanted in indices.tolist():
+            # Every process must make its pass, so a recording that has gone bad gives way to another.
+            for index in ((wanted + 7919 * offset) % len(self.corpus) for offset in range(STAND_INS)):
+                (example,) = self.corpus.read([index])
+                try:
+                    inputs.append(self.load(example, index, step))
+                except AudioError as error:
+                    problems.append(f"{example.where}: {error}")
+                else:
+                    examples.append(example)
+                    break
+            else:
+                raise AudioError(f"{STAND_INS} recordings in a row do not load; the last: {problems[-1]}")
+        return Batch.of(examples, inputs, problems)

@@ -1,0 +1,104 @@
+"""One process, or the several that `torchrun` starts, behind the few operations that training needs of them."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from zoo import runtime
+from zoo.errors import ZooError
+
+Value = TypeVar("Value")
+
+PATIENCE = timedelta(hours=2)  # one process may read its data, or score its share, far more slowly than another
+
+
+@dataclass(frozen=True)
+class Processes:
+    device: torch.device
+    rank: int = 0
+    count: int = 1
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def synchronised(self, module: nn.Module) -> nn.Module:
+        """The module, with its gradients averaged over the processes. Layer drop leaves some parameters unused."""
+        if self.count == 1:
+            return module
+        return nn.parallel.DistributedDataParallel(module, broadcast_buffers=False, find_unused_parameters=True)
+
+    def total(self, values: Tensor) -> Tensor:
+        if self.count > 1:
+            dist.all_reduce(values)
+        return values
+
+    def copy_first(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors if self.count > 1 else ():
+            dist.broadcast(tensor, 0)
+
+    def gathered(self, value: Value) -> list[Value]:
+        """Each process's value, in order of rank."""
+        values = [value] * self.count
+        if self.count > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def from_first(self, action: Callable[[], Value]) -> Value:
+        """The first process acts, and all get its result or its error. So only it needs to see the output folder."""
+        outcome: list[Any] = [None, None]
+        try:
+            outcome[0] = action() if self.is_first else None
+        except (ZooError, OSError) as error:
+            outcome[1] = error
+        if self.count > 1:
+            dist.broadcast_object_list(outcome, 0)
+        if outcome[1] is not None:
+            raise outcome[1]
+        return outcome[0]
+
+
+@contextmanager
+def joined(device: str) -> Iterator[Processes]:
+    chosen = runtime.checked_device(device)
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield Processes(chosen)
+        return
+    if chosen.type == "cuda":
+        chosen = runtime.checked_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}")
+        torch.cuda.set_device(chosen)
+    if ours := not dist.is_initialized():
+        dist.init_process_group(dist.get_default_backend_for_device(chosen), timeout=PATIENCE)
+    try:
+        yield Processes(chosen, dist.get_rank(), dist.get_world_size())
+    finally:
+        if ours:
+            dist.destroy_process_group()
+
+
+@contextmanager
+def stop_requests() -> Iterator[threading.Event]:
+    """Ctrl-C, or a scheduler's SIGTERM, only sets an event, so a step can finish. A second Ctrl-C does not wait."""
+    asked = threading.Event()
+
+    def request(number: int, frame: object) -> None:
+        if number == signal.SIGINT and asked.is_set():
+            raise KeyboardInterrupt
+        asked.set()
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    earlier = {number: signal.signal(number, request) for number in numbers}
+    try:
+        yield asked
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)

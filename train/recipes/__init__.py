@@ -1,0 +1,16 @@
+"""What each system learns from, its loss and its score. `base` has what the loop asks of a recipe."""
+
+from .base import Recipe
+from .contrastive import ContrastiveRecipe
+from .ctc import CTCRecipe
+from .langid import LangIDRecipe
+from .nlu import NLURecipe
+from .slu import SLURecipe
+
+RECIPES: dict[str, type[Recipe]] = {
+    "ctc": CTCRecipe,
+    "nlu": NLURecipe,
+    "slu": SLURecipe,
+    "langid": LangIDRecipe,
+    "contrastive": ContrastiveRecipe,
+}

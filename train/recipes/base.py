@@ -1,0 +1,118 @@
+"""What the loop asks of a recipe."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+import zoo
+from zoo import runtime
+from zoo.errors import ZooError
+from zoo.text.manifest import Record
+
+from ..data.batches import Batch, Loader, Plan
+from ..data.corpus import Corpus, Example, Reader
+from ..folder import RunFolder
+from ..settings import Settings
+from ..wrapping import as_inference, recomputed, wrapped
+
+Sums = dict[str, Tensor]
+"""Over a batch: `loss`, the `count` that it is to be divided by, and any other figure to report as such a mean."""
+
+
+class Recipe(nn.Module):
+    """The loop calls `read`, `build` and `loader` once each, then `forward`, and now and then `predict` and `score`."""
+
+    columns: ClassVar[Sequence[str]]
+    """A table's header has one of these."""
+    least_batch: ClassVar[int] = 1
+
+    settings: Settings
+    model: nn.Module
+
+    def __init__(self, settings: Any) -> None:
+        super().__init__()
+        self.settings = settings
+        self.frozen: list[nn.Module] = []
+        self.progress = 0.0  # the share of the run that is done
+        self.notes: dict[str, str] = {}  # what `build` made and might not make alike again; a resumed run gets it back
+
+    def examples(self, record: Record) -> Iterable[Example | ZooError]:
+        """A row's examples. What is wrong with the row or with one of them is raised, or given in its place."""
+        raise NotImplementedError
+
+    def read(self, reader: Reader) -> tuple[Corpus, Corpus]:
+        """The examples to learn from, and those to score on, of which there may be none."""
+        train, dev = reader.read(self.settings.train, self.columns, self.examples)
+        if self.settings.dev:
+            dev, _ = reader.read(self.settings.dev, self.columns, self.examples, dev=True)
+        return train, dev
+
+    def build(self, corpus: Corpus) -> None:
+        """Make `model`, with the vocabulary or the labels that the data needs."""
+        raise NotImplementedError
+
+    def loader(self, corpus: Corpus, folder: RunFolder) -> Loader:
+        return Loader(corpus, self.settings.seed)
+
+    def plan(self, corpus: Corpus, processes: int) -> Plan:
+        size = self.settings.batch_size * self.settings.accumulate * processes
+        return Plan(corpus.lengths, size, math.inf, self.least_batch * processes, self.settings.seed)
+
+    def learning_rates(self) -> dict[nn.Parameter, float]:
+        return {weight: self.settings.learning_rate for weight in self.parameters() if weight.requires_grad}
+
+    def prepare(self) -> None:
+        """Get ready for steps. Saving a model unpacks it, so this follows each save."""
+        self.train()
+        for module in self.frozen:
+            runtime.pack(module)
+        runtime.pack_for_training(self)
+
+    def forward(self, batch: Batch) -> Sums:
+        stacks = (module for name, module in self.model.named_modules() if name.rpartition(".")[2] == "layers")
+        layers = [layer for stack in stacks for layer in stack.children() if layer.training]
+        with wrapped(self.frozen, as_inference), wrapped(layers if self.settings.recompute else (), recomputed):
+            return self.loss(batch)
+
+    def loss(self, batch: Batch) -> Sums:
+        raise NotImplementedError
+
+    def predict(self, corpus: Corpus) -> list[Any]:
+        """For each example, what `score` needs. It comes from the same task that users call."""
+        raise NotImplementedError
+
+    def score(self, predictions: list[Any]) -> dict[str, float]:
+        raise NotImplementedError
+
+    def merit(self, scores: Mapping[str, float]) -> float:
+        """Higher is better. Of equals, the later checkpoint wins."""
+        return 0.0
+
+    def trouble(self, means: Mapping[str, float]) -> str | None:
+        """What the figures since the last evaluation show to be wrong, and the likely cause."""
+        return None
+
+    def save(self, folder: Path) -> None:
+        zoo.save(self.model, folder)
+
+    @property
+    def device(self) -> torch.device:
+        return next(weight for weight in self.parameters()).device
+
+
+def padded(rows: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Ids [B, T] and their lengths [B]."""
+    ids = pad_sequence([torch.tensor(row, dtype=torch.long) for row in rows], batch_first=True)
+    return ids.to(device), torch.tensor([len(row) for row in rows], device=device)
+
+
+def token_loss(logits: Tensor, targets: Tensor) -> Sums:
+    """Of [N, V] and [N]."""
+    loss, right = F.cross_entropy(logits.float(), targets, reduction="sum"), logits.argmax(1) == targets
+    return {"loss": loss, "count": torch.tensor(len(targets)), "accuracy": right.sum()}

@@ -1,0 +1,125 @@
+"""Text to intent and slots, with a T5 that writes a tag for each word and then the intent (FitzGerald et al., 2022)."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+import zoo
+from zoo.checkpoint import format
+from zoo.checkpoint.adapter import Adapter
+from zoo.errors import CheckpointError, ManifestError, OptionError, ZooError
+from zoo.layers import length_mask
+from zoo.models.t5 import T5
+from zoo.tagging import OUTSIDE, Tagging, runs
+from zoo.tasks.nlu import MAX_WORDS
+from zoo.text import annotations
+from zoo.text.manifest import Record
+from zoo.text.meaning_metrics import Meaning
+
+from .. import starting
+from ..data.batches import Batch, Plan
+from ..data.corpus import Corpus, Example
+from ..low_rank import LowRank
+from ..settings import NLUSettings
+from . import meanings
+from .base import Recipe, Sums, padded, token_loss
+
+RULES: dict[str, Any] = {"lowercase": True, "strip_punctuation": True, "split_after": "'", "split_at": "-"}
+WORDS_PER_EXAMPLE = 40  # with longer texts than this, a pass takes fewer of them
+MAX_CHARACTERS = 20 * MAX_WORDS
+
+
+class NLURecipe(Recipe):
+    columns = annotations.COLUMNS
+    settings: NLUSettings
+    model: T5
+
+    def __init__(self, settings: NLUSettings) -> None:
+        super().__init__(settings)
+        if not isinstance(source := starting.pretrained(settings.init), T5) or source.tokenizer is None:
+            raise CheckpointError(f"{settings.init}: is not a T5 with its tokenizer")
+        self.model = starting.rebuilt(source, settings, {})
+        self.model.tokenizer = self.tokenizer = source.tokenizer
+        rules = RULES if settings.word_rules else {name: getattr(Tagging(), name) for name in RULES}
+        self.model.tagging = replace(source.tagging, **rules)
+        self.adapter = LowRank(self.model, settings.adapter_rank) if settings.adapter_rank else None
+
+    def examples(self, record: Record) -> Iterable[Example | ZooError]:
+        found, intent = meanings.labelled(record)
+        if not found.text or found.text.isspace():
+            raise ManifestError(f"{record.where}: has no text in any of {', '.join(annotations.TEXT_FIELDS)}")
+        words, tags = found.text.split(), found.meaning.tags
+        if len(words) > MAX_WORDS or len(found.text) > MAX_CHARACTERS:
+            raise ManifestError(f"{record.where}: is over {MAX_WORDS} words or {MAX_CHARACTERS:,} characters long")
+        if tags is None and (annotated := next(filter(None, map(record.fields.get, annotations.BRACKET_FIELDS)), None)):
+            words, tags = (list(part) for part in annotations.brackets(annotated)[:2])  # type: ignore[assignment]
+        elif tags is None:
+            tags = self._located(record, words, found.meaning.slots or ())
+        if not words or len(tags or ()) != len(words):
+            raise ManifestError(f"{record.where}: has {len(tags or ())} tags for {len(words)} words")
+        yield Example(record.where, len(words), (" ".join(words), " ".join(tags or ()), intent))
+
+    def _located(self, record: Record, words: list[str], slots: Iterable[tuple[str, str]]) -> tuple[str, ...]:
+        """Tags for slots that come only as values: each is the first run of untagged words that reads the same."""
+        rules, tags = Tagging(**RULES), [OUTSIDE] * len(words)
+        parts = rules.parts(words)
+        for kind, value in slots:
+            wanted = [part.text for part in rules.parts(value.split())]
+            for run in (parts[start : start + len(wanted)] for start in range(len(parts))):
+                if wanted and [part.text for part in run] == wanted and all(tags[p.word] == OUTSIDE for p in run):
+                    tags[run[0].word : run[-1].word + 1] = [kind] * (run[-1].word + 1 - run[0].word)
+                    break
+            else:
+                raise ManifestError(f"{record.where}: the {kind} {value!r:.40} is not among its words")
+        return tuple(tags)
+
+    def build(self, corpus: Corpus) -> None:
+        targets = ((intent, tags.split()) for _, tags, intent in (example.target for example in corpus))
+        self.model.tagging = meanings.with_labels(self.model.tagging, targets)
+        try:
+            zoo.NLU(self.model)
+        except ZooError as error:
+            raise OptionError(f"{self.settings.init}: {error}; rename it, or start from mt5-base") from error
+
+    def plan(self, corpus: Corpus, processes: int) -> Plan:
+        plan = super().plan(corpus, processes)
+        return replace(plan, budget=WORDS_PER_EXAMPLE * plan.size)
+
+    def learning_rates(self) -> dict[nn.Parameter, float]:
+        usual, chosen = 5e-4 if self.adapter is None else 3e-3, self.settings.learning_rate
+        return dict.fromkeys(super().learning_rates(), usual if chosen is None else chosen)
+
+    def loss(self, batch: Batch) -> Sums:
+        model, config, device = self.model, self.model.config, batch.lengths.device
+        pairs = [model.tagging.example(words.split(), tags.split(), intent) for words, tags, intent in batch.targets]
+        source, lengths = padded([[*self.tokenizer.encode(text), config.end_id] for text, _ in pairs], device)
+        ids, counts = padded([[config.start_id, *self.tokenizer.encode(y), config.end_id] for _, y in pairs], device)
+        states = model.decode(ids[:, :-1], *model.encode(source, lengths))  # [B, T, D]
+        real = length_mask(counts - 1, states.shape[1])  # the output layer is the largest, so it is spared the padding
+        return token_loss(model.output(states[real]), ids[:, 1:][real])
+
+    def predict(self, corpus: Corpus) -> list[tuple[Meaning, Meaning]]:
+        found = zoo.NLU(self.model).each(example.target[0] for example in corpus)
+        return [(_meaning(*e.target), meanings.predicted(result)) for e, result in zip(corpus, found, strict=True)]
+
+    def score(self, predictions: Sequence[tuple[Meaning, Meaning]]) -> dict[str, float]:
+        return meanings.scores(predictions, by_position=True)
+
+    def merit(self, scores: Mapping[str, float]) -> float:
+        return meanings.merit(scores)
+
+    def save(self, folder: Path) -> None:
+        if self.adapter is None:
+            return super().save(folder)
+        path = os.path.expanduser(self.settings.init)
+        base = os.path.abspath(path) if os.path.exists(path) else self.settings.init
+        format.write(self.model, folder, Adapter(base, self.adapter.tensors()))
+
+
+def _meaning(words: str, tags: str, intent: str) -> Meaning:
+    slots = [(tag, " ".join(words.split()[start:end])) for tag, start, end in runs(tags.split())]
+    return annotations.meaning(intent, slots, tags.split())
