@@ -120,7 +120,7 @@ def differences(model: nn.Module, config: dict[str, Any], attributes: dict[str, 
 
 def _signatures(model: nn.Module) -> dict[str, str]:
     def signature(module: nn.Module) -> str:
-        options = "" if type(module) is nn.Dropout else module.extra_repr()  # a changed rate changes no result
+        options = "" if kind_of(module) is nn.Dropout else module.extra_repr()  # a changed rate changes no result
         tensors = sorted(name for name, tensor in (module._parameters | module._buffers).items() if tensor is not None)
         patched = ["forward"] if "forward" in module.__dict__ else []
         kind = nn.BatchNorm1d if type(module) is nn.SyncBatchNorm else kind_of(module)  # the same, on one machine

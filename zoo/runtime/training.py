@@ -1,10 +1,12 @@
-"""Twins for training in float32 on x86 CPUs. Their gradients differ from the originals' by rounding alone."""
+"""Twins for training on the CPU. They differ from the originals by rounding, and in which elements they drop."""
 
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..layers import DotProduct
 from . import onednn
 from .twin import Twin
 
@@ -36,8 +38,38 @@ class TrainedLinear(Twin, nn.Linear):
         return _Product.apply(x, self.weight, self.bias)
 
 
+def dropout(x: Tensor, rate: float) -> Tensor:
+    """`F.dropout`, with the rate rounded to 16 bits. torch draws a double for each element, on one core."""
+    dropped = round(rate * 2**16)
+    if not 0 < dropped < 2**16:
+        return F.dropout(x, rate)
+    bits = torch.empty(-(-x.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
+    kept = bits.view(torch.int16)[: x.numel()].view(x.shape) >= dropped - 2**15
+    return x * kept.view(torch.uint8).to(x.dtype).mul_(2**16 / (2**16 - dropped))
+
+
+class QuickDropout(Twin, nn.Dropout):
+    def applies(self, x: Tensor) -> bool:
+        return self.training and x.is_cpu
+
+    def infer(self, x: Tensor) -> Tensor:
+        return dropout(x, self.p)
+
+
+class QuickDotProduct(Twin, DotProduct):
+    """With dropout, torch has no fused attention for the CPU either."""
+
+    def applies(self, x: Tensor) -> bool:
+        return self.training and x.is_cpu and self.dropout > 0
+
+    def infer(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+        scores = (query * self.scale_for(query) @ key.mT).float()
+        bias = mask if mask.is_floating_point() else torch.where(mask, 0.0, torch.finfo(scores.dtype).min / 2)
+        return dropout((scores + bias).softmax(-1).to(value.dtype), self.dropout) @ value
+
+
 def pack_for_training(model: nn.Module) -> None:
     """Speed up a model's forward and backward passes on the CPU, in place. `unpack` undoes it."""
+    twins: list[type[Twin]] = [QuickDropout, QuickDotProduct, *[TrainedLinear] * onednn.available()]
     for module in model.modules():
-        if type(module) is nn.Linear and onednn.available():
-            module.__class__ = TrainedLinear
+        module.__class__ = next((twin for twin in twins if type(module) is twin.original()), type(module))
