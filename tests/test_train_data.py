@@ -73,7 +73,9 @@ class TestSources:
         }  # fmt: skip
         Path("lists").mkdir()
         write_lines("lists/train.jsonl", row)
-        assert targets("slu", "lists/train.jsonl", audio=".") == [("email_query", (("person", "robin"),))] * 2
+        assert (
+            targets("slu", "lists/train.jsonl", audio=["lists", "."]) == [("email_query", (("person", "robin"),))] * 2
+        )
         assert targets("nlu", "lists/train.jsonl") == [("call robin 's dad", "Other person Other Other", "email_query")]
 
     def test_massive_partitions_and_languages(self):
@@ -86,10 +88,33 @@ class TestSources:
         assert scored == [("en", "a_dev"), ("fr", "a_dev")]
         assert learner.model.tagging.intents == ("a_train",)
 
+    def test_partitions_in_separate_files_and_folders(self):
+        for name in ("train", "dev", "test"):
+            write_lines(f"{name}.jsonl", {"partition": name, "intent": name, "utt": "a"})
+            for label in ("en", "fr"):
+                Path("data", name, label).mkdir(parents=True)
+                shutil.copy(A, Path("data", name, label))
+        Path("m.csv").write_text("text,intent,split\na,blank,\n")
+        learnt = targets("nlu", ["test.jsonl", "dev.jsonl", "train.jsonl", "m.csv"])
+        assert [target[2] for target in learnt] == ["train", "blank"]
+        assert targets("nlu", "dev.jsonl")[0][2] == "dev"
+        assert [e.source for e in read("langid", "data")] == [str(Path("data/train", x, "a.wav")) for x in ("en", "fr")]
+
+    def test_an_utterance_id_is_no_transcript(self):
+        write_lines("m.jsonl", {"utt": "spk1_001", "wav": "a.wav", "text": "hello"})
+        assert targets("ctc", "m.jsonl") == ["hello"]
+
+    def test_a_slot_with_a_non_joiner(self):
+        write_lines("m.jsonl", {"audio": "a.wav", "intent": "a", "slots": {"date": "x\u200cy"}})
+        assert "\u200c".encode() in built("slu", Path(), train="m.jsonl")[0].tokenizer.spellings
+
     def test_slots_given_as_values(self, caplog):
         slots = [{"type": "time", "value": "five"}, {"type": "date", "value": "Five May"}]
         write_lines("m.jsonl", *({"text": t, "intent": "set", "slots": slots} for t in ("at five, five may!", "six")))
         assert targets("nlu", "m.jsonl") == [("at five, five may!", "Other time date date", "set")]
+        write_lines("broken.jsonl", {"text": "a", "intent": "b", "entities": [], "sentence_annotation": "[time : a"})
+        with pytest.raises(zoo.ManifestError, match=r"line 1: has a \["):
+            read("nlu", "broken.jsonl")
         assert "line 2: the time 'five' is not among its words" in caplog.text
 
     def test_speech_massive(self):
@@ -104,8 +129,8 @@ class TestSources:
         ]  # fmt: skip
         features = {"intent": {"names": [row["intent"] for row in ROWS], "_type": "ClassLabel"}}
         Path("fr-FR").mkdir()
-        for name, partition in (("train", "train"), ("validation", "dev"), ("test", "test")):
-            table = arrow.Table.from_pylist([row | {"partition": partition} for row in rows])
+        for name, marked in (("train", {"partition": "train"}), ("validation", {}), ("test", {})):
+            table = arrow.Table.from_pylist([row | marked for row in rows])
             metadata = {"huggingface": json.dumps({"info": {"features": features}})}
             parquet.write_table(table.replace_schema_metadata(metadata), f"fr-FR/{name}-00000.parquet")
 
@@ -150,7 +175,7 @@ class TestBadRows:
         for number, (_, _, problem) in enumerate(problems, start=1):
             assert f"m.jsonl, line {number}: {problem}" in caplog.text
         assert "m.jsonl: left out 10 of 12 examples" in caplog.text
-        assert len(Path("built/zoo-train/left-out.txt").read_text().splitlines()) == 10
+        assert len(Path("built/zoo-train/scratch/0/left-out").read_text().splitlines()) == 10
 
     def test_a_manifest_that_breaks_off_is_an_error(self):
         Path("m.jsonl.gz").write_bytes(gzip.compress((json.dumps(ROWS[0]) + "\n").encode() * 3)[:-9])
@@ -176,9 +201,12 @@ class TestBadRows:
         lengths, opened, seconds = [1 + 0.07 * n for n in range(8)], [], recordings._seconds
         write_lines("m.jsonl", *(r | {"duration": unit and unit * n} for r, n in zip(rows, lengths, strict=True)))
         monkeypatch.setattr(recordings, "OPENED", 3)
+        monkeypatch.setattr(recordings, "SAMPLE", 2)
         monkeypatch.setattr(recordings, "_seconds", lambda source: opened.append(source) or seconds(source))
         assert [example.length for example in read("ctc", "m.jsonl")] == pytest.approx(lengths, abs=0.01)
         assert len(opened) == 3
+        write_lines("good.jsonl", *(r | {"duration": n} for r, n in zip(rows, lengths, strict=True)))
+        assert [e.length for e in read("ctc", ["good.jsonl", "m.jsonl"])] == pytest.approx(2 * lengths, abs=0.01)
 
 
 @given(st.integers(1, 300), st.integers(1, 9), st.sampled_from([math.inf, 5, 30]), st.integers(1, 4), st.integers(0, 9))

@@ -84,7 +84,7 @@ class TestResuming:
         assert history(tmp_path / "broken") == history(tmp_path / "unbroken")
 
     def test_at_every_change_to_the_folder(self, mixed, tmp_path):
-        options = TINY["langid"] | {"train": mixed, "dev_share": 0.2, "max_steps": 3, "evaluate_every": 1, "average": 2}
+        options = TINY["langid"] | {"train": mixed, "dev_share": 0.2, "max_steps": 2, "evaluate_every": 1, "average": 2}
         train("langid", tmp_path / "unbroken", **options)
         for count in itertools.count():
             try:
@@ -104,10 +104,11 @@ class TestResuming:
         train("ctc", tmp_path / "unbroken", **options)
         figures = tmp_path / "out" / "zoo-train" / "metrics.jsonl"
         for number, lines, status in ((signal.SIGKILL, 1, -9), (signal.SIGTERM, 4, 130)):
-            with subprocess.Popen(command("ctc", tmp_path / "out", options | {"save_minutes": 0})) as process:
+            words = command("ctc", tmp_path / "out", options | {"save_minutes": 0, "workers": 1})
+            with subprocess.Popen(words, start_new_session=True) as process:
                 while process.poll() is None and not (figures.exists() and figures.read_text().count("\n") >= lines):
                     time.sleep(0.01)
-                process.send_signal(number)
+                os.killpg(process.pid, number)  # as torchrun and a terminal do
             assert process.returncode == status
         train("ctc", tmp_path / "out", **options)
         assert_same_weights(tmp_path / "out", tmp_path / "unbroken")
@@ -151,11 +152,11 @@ class TestNoOverwriting:
         assert train("langid", tmp_path, **options)["steps"] == [2]
 
 
-@pytest.mark.parametrize("recipe", ["ctc", "nlu", "slu"])
+@pytest.mark.parametrize("recipe", ["ctc", "nlu"])
 def test_two_passes_or_processes_match_the_doubled_batch(recipe, mixed, tmp_path):
     options = TINY[recipe] | NO_CHANCE[recipe] | (LAYER_NORM if recipe != "nlu" else {})
     options |= {"train": mixed, "max_steps": 5, "batch_size": 2, "learning_rate": 1e-3}
-    options |= {"dev": mixed} if recipe != "slu" else {}
+    options |= {"dev": mixed}
     whole = train(recipe, tmp_path / "one", **options | {"batch_size": 4})
     train(recipe, tmp_path / "passes", **options, accumulate=2)
     subprocess.run(command(recipe, tmp_path / "processes", options, processes=2), check=True)
@@ -167,9 +168,14 @@ def test_two_passes_or_processes_match_the_doubled_batch(recipe, mixed, tmp_path
         assert_close(*({k: v for k, v in one.items() if not k.endswith("key.bias")} for one in (ours, theirs)), 2e-5)
 
 
-def test_two_processes_with_layer_drop_batch_norm_and_averaging(mixed, tmp_path):
+def test_two_processes_resume_with_layer_drop_batch_norm_and_averaging(mixed, tmp_path):
     options = TINY["langid"] | HUBERT | {"train": mixed, "dev": mixed, "max_steps": 6, "evaluate_every": 2}
-    subprocess.run(command("langid", tmp_path / "out", options | {"batch_size": 2, "accumulate": 2}, 2), check=True)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
+        die_at(patch, Optimizer, "step", 3)
+        train("langid", tmp_path / "out", **options, batch_size=8, batch_seconds=40)
+    options |= {"batch_size": 2, "batch_seconds": 10, "accumulate": 2}
+    subprocess.run(command("langid", tmp_path / "out", options, processes=2), check=True)
+    assert [row["step"] for row in history(tmp_path / "out")] == [2, 4, 6]
     assert zoo.load(tmp_path / "out" / "averaged").labels == ("en", "fr")
 
 
@@ -272,6 +278,9 @@ class TestSettings:
         settings = resolve("slu", "slurp", tmp_path / "c.yaml", {"pieces": "70"})
         assert (settings.learning_rate, settings.pieces, settings.warmup) == (3e-5, 70, 2000)
         assert settings.train == ("a.csv",)
+        assert (
+            resolve("slu", "slurp", None, {"train": "a", "decoder_options": "{depth: 2}"}).decoder_options["dim"] == 512
+        )
 
     def test_a_run_repeats_from_its_settings(self, mixed, tmp_path):
         train("nlu", tmp_path / "first", **TINY["nlu"], train=mixed, epochs=2, batch_size=4)

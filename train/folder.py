@@ -34,7 +34,7 @@ class RunFolder:
         self.path, self.own, self.processes = path, path / "zoo-train", processes
         self.state_file, self.cache = self.own / "state.safetensors", self.own / "cache"
         self.scratch = self.own / "scratch" / str(processes.rank)
-        self.reader = Reader(self.scratch, self.own / "left-out.txt" if processes.is_first else None)
+        self.reader = Reader(self.scratch)
 
     @contextmanager
     def claimed(self) -> Iterator[State | None]:

@@ -1,5 +1,6 @@
 """The one loop: steps, evaluations and saves, from wherever the run stands to its end."""
 
+import copy
 import itertools
 import logging
 import math
@@ -19,7 +20,7 @@ from .data.batches import Batch, Loader, Plan
 from .data.corpus import Corpus
 from .folder import AVERAGED, BEST, RunFolder, write_tensors
 from .optimizer import Optimizer, rate_share
-from .processes import stop_requests
+from .processes import leave_signals, stop_requests
 from .recipes import Recipe
 from .report import Report, listed, log_level
 from .state import State
@@ -45,6 +46,8 @@ class Loop:
         self.recipe.prepare()
         with stop_requests() as stopping:
             for batches in self._batches(loader, plan):
+                if isinstance(batches, ZooError):
+                    raise batches
                 state.step += 1
                 evaluation_due = state.step % interval == 0 or state.step == self.steps
                 self._step(batches, report, evaluation_due)
@@ -63,14 +66,16 @@ class Loop:
                     raise KeyboardInterrupt
         return self._finish()
 
-    def _batches(self, loader: Loader, plan: Plan) -> DataLoader[list[Batch]]:
+    def _batches(self, loader: Loader, plan: Plan) -> DataLoader[list[Batch] | ZooError]:
         def passes(indices: np.ndarray) -> list[np.ndarray]:
             own = indices[self.processes.rank :: self.processes.count]
             return np.array_split(own, min(self.settings.accumulate, len(own) // self.recipe.least_batch))
 
         jobs = itertools.islice(enumerate(map(passes, plan), start=1), self.state.step, self.steps)
         workers = 4 * (self.processes.device.type != "cpu") if self.settings.workers is None else self.settings.workers
-        return DataLoader(loader, None, sampler=jobs, num_workers=workers, collate_fn=list)  # type: ignore[arg-type]
+        return DataLoader(
+            loader, None, sampler=jobs, num_workers=workers, collate_fn=copy.copy, worker_init_fn=leave_signals
+        )
 
     def _step(self, batches: Sequence[Batch], report: Report, evaluation_due: bool) -> None:
         state = self.state
@@ -120,6 +125,7 @@ class Loop:
         self.processes.copy_first(self.optimizer.statistics)
         with log_level("zoo", logging.ERROR):  # a model that is still learning sets off the tasks' warnings
             own = self.recipe.predict(self.dev.subset(slice(self.processes.rank, None, self.processes.count)))
+        self.recipe.prepare()
         return self.recipe.score([prediction for part in self.processes.gathered(own) for prediction in part])
 
     def _save(self, report: Report) -> None:
@@ -139,7 +145,7 @@ class Loop:
             self.recipe.prepare()
 
     def _resume(self, report: Report) -> None:
-        stored = self.processes.from_first(lambda: read_safetensors(self.folder.state_file)[0])
+        stored = self.processes.tensors_from_first(lambda: read_safetensors(self.folder.state_file)[0])
         weights = {name: tensor for name, tensor in stored.items() if "/" not in name}
         check_tensors(weights, self.tensors, self.folder.state_file)
         self._assign(weights)

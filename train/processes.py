@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -66,15 +67,21 @@ class Processes:
             raise outcome[1]
         return outcome[0]
 
+    def tensors_from_first(self, read: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
+        """One at a time, as a message passes whole through each GPU's memory."""
+        own = cache(read)
+        names = self.from_first(lambda: list(own()))
+        return {name: self.from_first(lambda: own()[name].clone()) for name in names}  # noqa: B023
+
 
 @contextmanager
 def joined(device: str) -> Iterator[Processes]:
-    chosen = runtime.checked_device(device)
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield Processes(chosen)
+        yield Processes(runtime.checked_device(device))
         return
-    if chosen.type == "cuda":
-        chosen = runtime.checked_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}")
+    on_gpu = device.startswith("cuda") or (device == "auto" and torch.cuda.is_available())
+    chosen = runtime.checked_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if on_gpu else device)
+    if on_gpu:
         torch.cuda.set_device(chosen)
     if ours := not dist.is_initialized():
         dist.init_process_group(dist.get_default_backend_for_device(chosen), timeout=PATIENCE)
@@ -102,3 +109,9 @@ def stop_requests() -> Iterator[threading.Event]:
     finally:
         for number, handler in earlier.items():
             signal.signal(number, handler)
+
+
+def leave_signals(worker: int) -> None:
+    """Signals go to a whole process group. A data worker must outlive them, until its parent has saved."""
+    if hasattr(os, "setpgrp"):
+        os.setpgrp()

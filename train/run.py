@@ -13,9 +13,10 @@ import torch
 import yaml
 
 from zoo.checkpoint.adapter import digest
-from zoo.errors import ManifestError
+from zoo.errors import ManifestError, ZooError
 
 from .data.batches import Plan
+from .data.corpus import LEFT_OUT
 from .folder import RunFolder, replacing
 from .loop import Loop
 from .processes import joined
@@ -64,12 +65,17 @@ def _train(recipe: Recipe, folder: RunFolder, state: State) -> dict[str, Any]:
     loop = Loop(recipe.to(processes.device), dev, _steps(settings, plan), folder, state)
     recipe.prepare()
     loader = recipe.loader(train, folder)
-    processes.from_first(lambda: _write_settings(settings, folder))
+    state.insist_on({"the rooms and noises": folder.reader.digests[1 + bool(settings.dev) :]}, folder.path)
+    processes.from_first(lambda: _write_records(settings, folder))
 
     count = sum(weight.numel() for weight in loop.optimizer.weights.values())
     _log.info(f"{len(train):,} examples, {len(dev):,} for dev; {loop.steps:,} steps on {count:,} weights")
     with reporting(folder.own, state.step, loop.steps, processes.is_first) as report:
-        result = loop.run(loader, plan, report)
+        try:
+            result = loop.run(loader, plan, report)
+        except torch.OutOfMemoryError as error:
+            advice = "halve --batch-size and any --batch-seconds and double --accumulate, or give --recompute"
+            raise ZooError(f"step {state.step} does not fit in the device's memory; {advice}") from error
     shutil.rmtree(folder.cache, ignore_errors=True)
     return result
 
@@ -82,7 +88,10 @@ def _steps(settings: Settings, plan: Plan) -> int:
     return max(settings.default_epochs * len(plan.epoch(0)), MIN_STEPS)
 
 
-def _write_settings(settings: Settings, folder: RunFolder) -> None:
-    """In the form that --config reads."""
+def _write_records(settings: Settings, folder: RunFolder) -> None:
+    """The bad rows, and the settings in the form that --config reads."""
+    (folder.path / LEFT_OUT).unlink(missing_ok=True)
+    if folder.reader.left_out.exists():
+        folder.reader.left_out.replace(folder.path / LEFT_OUT)
     with replacing(folder.own / "settings.yaml") as file:
         file.write_text(yaml.safe_dump(json.loads(json.dumps(asdict(settings))), sort_keys=False))

@@ -25,7 +25,7 @@ class Settings:
     dev: tuple[str, ...] = option((), "the same, to score on; by default any dev partition of --train", free=True)
     init: str = option("", "the model to start from: a catalog name, Hub id, folder, .nemo file or new-SHAPE")
     model_options: dict[str, Any] = option({}, "changes to its config, such as '{depth: 4, dim: 128}'")  # noqa: RUF009
-    dropout: float | None = option(None, "one rate for all its dropout and layer drop; by default its own", high=0.9)
+    dropout: float | None = option(None, "one rate for its dropout and layer drop; by default its own", high=0.9)
 
     max_steps: int | None = option(None, "how many updates to make, in place of --epochs", low=1)
     epochs: float | None = option(None, f"passes over the data; by default enough for {MIN_STEPS} steps", low=1e-6)
@@ -52,7 +52,7 @@ class Settings:
 
 @dataclass(frozen=True, kw_only=True)
 class SpeechSettings(Settings):
-    audio: str | None = option(None, "the folder of the recordings; by default the manifest's", free=True)
+    audio: tuple[str, ...] = option((), "folders that hold the recordings; by default the manifest's", free=True)
     max_seconds: float = option(30.0, "longer recordings are left out, or cut up if any part will do", low=1, high=600)
     batch_seconds: float = option(80.0, "the most audio in one process's pass, with its padding", low=1, free=True)
 
@@ -87,7 +87,7 @@ class CTCSettings(SpeechSettings):
     batch_size: int = 8
     normalize: Literal["whisper", "case", "none"] = option("whisper", "case keeps punctuation, and none capitals too")
     interface_layers: int | None = option(None, "linear layers before the output; by default as in --init", high=16)
-    final_dropout: float = option(0.1, "before the head", high=0.9)
+    final_dropout: float | None = option(None, "before the head; by default --dropout, or 0.1", high=0.9)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,7 +120,7 @@ class SLUSettings(SpeechSettings):
     init: str = "facebook/wav2vec2-base-960h"
     learning_rate: float = 5e-4
     average: int = 5
-    pieces: int = option(256, "the most in the tokenizer, unless the text has more characters", low=8, high=64_000)
+    pieces: int = option(256, "the most in a new tokenizer, unless the text has more characters", low=8, high=64_000)
     decoder_options: dict[str, Any] = option({}, "changes to the decoder's config, such as '{depth: 2}'")  # noqa: RUF009
     cache: bool = option(False, "freeze the encoder, and keep its outputs on disk while the run lasts")
 
@@ -143,7 +143,7 @@ class LangIDSettings(SpeechSettings):
     average: int = 5
     frequency_masks: int = 2
     segment_seconds: tuple[float, ...] = option((4.0, 6.0), "from and to; a shorter clip is whole", low=0.2, high=600)
-    bottleneck: int = option(256, "the width of the embedding", low=1, high=16_384)
+    bottleneck: int = option(256, "the width of a new head's embedding", low=1, high=16_384)
     dev_share: float = option(0.1, "of each language's files to score on, if there is no dev set", high=0.5)
 
 
@@ -194,7 +194,8 @@ def resolve(
             checked = _checked(kind, given)
         except OptionError as error:
             raise OptionError(f"{where}{error}") from None
-        values |= ({"max_steps": None} if checked.get("epochs") else {}) | checked
+        mappings = {name: values.get(name, {}) | value for name, value in checked.items() if isinstance(value, dict)}
+        values |= ({"max_steps": None} if checked.get("epochs") else {}) | checked | mappings
     if not values.get("train"):
         raise OptionError("there is nothing to learn from; give --train")
     return kind(**values)

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import Dataset
 
-from zoo.errors import AudioError
+from zoo.errors import AudioError, ZooError
 
 from .corpus import Corpus, Example
 
@@ -69,15 +70,18 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Loader:
+class Loader(Dataset[list[Batch] | ZooError]):
     """From a step's number and the examples of each of its passes to their batches. Text needs no more than this."""
 
     corpus: Corpus
     seed: int
 
-    def __getitem__(self, job: tuple[int, list[np.ndarray]]) -> list[Batch]:
+    def __getitem__(self, job: tuple[int, list[np.ndarray]]) -> list[Batch] | ZooError:
         step, passes = job
-        return [self._batch(step, indices) for indices in passes]
+        try:
+            return [self._batch(step, indices) for indices in passes]
+        except ZooError as error:
+            return error  # raised in a worker, it would come back with a traceback for a message
 
     def load(self, example: Example, index: int, step: int) -> Tensor:
         return torch.zeros(0)

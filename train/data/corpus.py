@@ -21,7 +21,7 @@ from . import sources
 
 _log = logging.getLogger(__name__)
 
-NAMED = 20  # bad rows on standard error; a file lists them all
+NAMED, LEFT_OUT = 20, "zoo-train/left-out.txt"  # so many bad rows go to standard error, and all to this file
 UNMARKED, TRAIN, DEV, OTHER = range(4)
 _BROKEN = re.compile(r"\\(ud[89a-f]|x00)")  # as `repr` writes them
 
@@ -75,31 +75,25 @@ class Corpus:
 class Reader:
     """Reads data sets into files in a scratch folder, and tells of the rows that it leaves out."""
 
-    def __init__(self, scratch: Path, left_out: Path | None = None) -> None:
-        self.scratch, self.left_out, self.count = scratch, left_out, 0
+    def __init__(self, scratch: Path) -> None:
+        self.scratch, self.left_out, self.digests = scratch, scratch / "left-out", list[str]()
 
-    def read(
-        self, paths: Sequence[str], columns: Sequence[str], parse: Parse, *, dev: bool = False
-    ) -> Sequence[Corpus]:
-        """The examples, and those to score on beside them. A source that marks its partitions gives just those."""
-        self.count += 1
-        file = self.scratch / f"examples-{self.count}"
-        offsets, lengths, sums, wanted, beside = array("q"), array("f"), array("I"), [], []
+    def read(self, paths: Sequence[str], columns: Sequence[str], parse: Parse, *, dev: bool = False) -> list[Corpus]:
+        """The examples, and those to score on beside them. Of rows that mark their partition, only the right ones."""
+        file = self.scratch / f"examples-{len(self.digests)}"
+        offsets, lengths, sums, parts = array("q"), array("f"), array("I"), array("b")
         with file.open("wb") as output:
-            for path in paths:
-                parts = array("b")
-                for part, example in self._examples(path, columns, parse):
-                    content = marshal.dumps(tuple(example))
-                    offsets.append(output.tell())
-                    output.write(len(content).to_bytes(4, "little") + content)
-                    lengths.append(example.length)
-                    sums.append(zlib.crc32(f"{example.length:.2f} {example.target!a}".encode()))
-                    parts.append(part)
-                marks, own = np.array(parts), DEV if dev else TRAIN
-                wanted.append(np.isin(marks, (own, UNMARKED)) if own in marks else _all_alike(marks, path, dev))
-                beside.append((marks == DEV) & ~wanted[-1])
-        corpus = Corpus(file, np.array(offsets), np.array(lengths), np.array(sums))
-        return [corpus.subset(np.concatenate(chosen)) for chosen in (wanted, beside)]
+            for part, example in (found for path in paths for found in self._examples(path, columns, parse)):
+                content = marshal.dumps(tuple(example))
+                offsets.append(output.tell())
+                output.write(len(content).to_bytes(4, "little") + content)
+                lengths.append(example.length)
+                sums.append(zlib.crc32(f"{example.length:.2f} {example.target!a}".encode()))
+                parts.append(part)
+        corpus, marks = Corpus(file, np.array(offsets), np.array(lengths), np.array(sums)), np.array(parts)
+        wanted = _wanted(marks, ", ".join(paths), "dev" if dev else "train")
+        self.digests.append(corpus.subset(wanted).digest())
+        return [corpus.subset(wanted), corpus.subset((marks == DEV) & ~wanted)]
 
     def _examples(self, path: str, columns: Sequence[str], parse: Parse) -> Iterator[tuple[int, Example]]:
         problems, first, good = 0, None, 0
@@ -116,15 +110,14 @@ class Reader:
         if not good:
             raise ManifestError(f"{path}: none of its {problems:,} rows can be used; the first: {first}")
         if problems:
-            listed = f"; {self.left_out} lists them" if problems > NAMED else ""
+            listed = f"; {LEFT_OUT} in the output folder lists them" if problems > NAMED else ""
             _log.warning(f"{path}: left out {problems:,} of {good + problems:,} examples{listed}")
 
     def _name(self, problem: ZooError, number: int) -> None:
         if number <= NAMED:
             _log.warning("%s", problem)
-        if self.left_out is not None:
-            with self.left_out.open("a", encoding="utf-8", errors="backslashreplace") as file:
-                print(problem, file=file)
+        with self.left_out.open("a", encoding="utf-8", errors="backslashreplace") as file:
+            print(problem, file=file)
 
 
 def _outcomes(record: Record | ZooError, parse: Parse) -> Iterable[Example | ZooError]:
@@ -140,14 +133,16 @@ def _outcomes(record: Record | ZooError, parse: Parse) -> Iterable[Example | Zoo
 
 def _partition(record: Record) -> int:
     name = record.fields.get("partition") or record.fields.get("split")
-    if not isinstance(name, str):
+    if not isinstance(name, str) or not (name := name.strip().lower()):
         return UNMARKED
-    name = name.strip().lower()
-    return TRAIN if name.startswith("train") else DEV if name.startswith(("dev", "val")) else OTHER
+    return TRAIN if name.startswith("train") else DEV if name in sources.DEV_NAMES else OTHER
 
 
-def _all_alike(marks: np.ndarray, path: str, dev: bool) -> np.ndarray:
-    """A source with no partition for the purpose is used whole, unless that would mix its partitions."""
-    if len(np.unique(marks)) > 1:
-        raise ManifestError(f"{path}: has several partitions, and none of them is {'dev' if dev else 'train'}")
-    return np.ones(len(marks), bool)
+def _wanted(marks: np.ndarray, where: str, purpose: str) -> np.ndarray:
+    """Data with no partition for the purpose is used whole, unless that would mix its partitions."""
+    wanted = np.isin(marks, (UNMARKED, DEV if purpose == "dev" else TRAIN))
+    if not wanted.any() and len(np.unique(marks)) > 1:
+        raise ManifestError(f"{where}: has several partitions, and none of them is {purpose}")
+    if wanted.any() and not wanted.all():
+        _log.info(f"{where}: {np.sum(~wanted):,} examples are marked for other partitions than {purpose}")
+    return wanted if wanted.any() else ~wanted

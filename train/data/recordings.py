@@ -3,8 +3,9 @@
 import math
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import lru_cache
 
 from zoo import audio
@@ -16,17 +17,28 @@ from zoo.text.manifest import Record
 from .corpus import Example
 
 OPENED = 10_000  # recordings. Later ones get the duration that their row states, or one guessed from their size.
+SAMPLE = 50  # of each manifest are opened all the same, to check its durations
 MIN_SECONDS = 0.1
 
 Fault = Callable[[float], str | None]
 """What is wrong with an example of so many seconds."""
 
 
+@dataclass
+class _Seen:
+    """What has been opened of one manifest's recordings of one kind."""
+
+    count: int = 0
+    misstated: int = 0
+    seconds: float = 0
+    size: int = 0
+
+
 class Recordings:
-    def __init__(self, folder: str | None, min_seconds: float = MIN_SECONDS) -> None:
-        self.folder, self.min_seconds, self.starts = folder, min_seconds, manifest.Starts()
-        self.opened = self.misstated = 0
-        self.totals: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])  # by suffix: seconds and bytes
+    def __init__(self, folders: Sequence[str], min_seconds: float = MIN_SECONDS) -> None:
+        self.folders: Sequence[str | None] = folders or (None,)  # which is beside the manifest
+        self.min_seconds, self.starts = min_seconds, manifest.Starts()
+        self.opened, self.seen = 0, defaultdict[tuple[str, str], _Seen](_Seen)
         self.file_seconds = lru_cache(8)(_seconds)  # a file's parts tend to come together
 
     def examples(
@@ -50,33 +62,38 @@ class Recordings:
                 yield example
 
     def _example(self, record: Record, target: object, fault: Fault, sure_above: float) -> Example:
-        source: str | bytes
-        if isinstance(source := record.fields.get("audio", ""), bytes):
-            name, span = "its recording", None
-        else:
-            found = manifest.recording(record, self.folder, self.starts).audio
-            name = source = str(found.path) if isinstance(found, Segment) else found
-            span = (found.offset, found.duration) if isinstance(found, Segment) else None
-        try:
-            size = len(source) if isinstance(source, bytes) else os.stat(source).st_size
-        except OSError as error:
-            raise AudioError(f"{name}: {reason(error)}") from error
-
-        stated, totals = _stated(record), self.totals[name.rpartition(".")[2]]
-        guess = size * totals[0] / totals[1] if totals[1] and not span else math.inf
-        if self.opened >= OPENED and size and stated and (span or self.misstated < OPENED / 2):
+        source, span, size = self._find(record)
+        name = source if isinstance(source, str) else "its recording"
+        stated, seen = _stated(record), self.seen[record.where.rpartition(", ")[0], name.rpartition(".")[2]]
+        hurried = self.opened >= OPENED and seen.count >= SAMPLE and size > 0
+        if hurried and stated and (span or 2 * seen.misstated < seen.count):
             seconds = stated
-        elif self.opened >= OPENED and guess < sure_above and not fault(guess):
+        elif hurried and not span and (guess := size * seen.seconds / seen.size) < sure_above and not fault(guess):
             seconds = guess
         else:
-            seconds = self.file_seconds(source)
-            totals[:] = totals[0] + seconds, totals[1] + size
-            seconds = min(seconds - span[0], span[1] or seconds) if span else seconds
-            self.opened += 1
-            self.misstated += stated is not None and abs(stated - seconds) > 0.1 + seconds / 10
+            whole = self.file_seconds(source)
+            seconds = min(whole - span[0], span[1] or whole) if span else whole
+            self.opened, seen.count = self.opened + 1, seen.count + 1
+            seen.seconds, seen.size = seen.seconds + whole, seen.size + size
+            seen.misstated += stated is not None and abs(stated - seconds) > 0.1 + seconds / 10
         if problem := fault(seconds):
             raise AudioError(f"{name}: {problem}")
         return Example(record.where, seconds, target, source, span)
+
+    def _find(self, record: Record) -> tuple[str | bytes, tuple[float, float | None] | None, int]:
+        """The path or the content, the part of it, and its size."""
+        if isinstance(content := record.fields.get("audio"), bytes):
+            return content, None, len(content)
+        for folder in self.folders:
+            found = manifest.recording(record, folder, self.starts).audio
+            path, span = (
+                (str(found.path), (found.offset, found.duration)) if isinstance(found, Segment) else (found, None)
+            )
+            try:
+                return path, span, os.stat(path).st_size
+            except OSError as error:
+                problem = f"{path}: {reason(error)}"
+        raise AudioError(problem)
 
 
 def pieces(example: Example, seconds: float) -> Iterator[Example]:

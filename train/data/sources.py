@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,9 @@ from zoo.errors import ManifestError, OptionError, ZooError, reason
 from zoo.tasks import inputs
 from zoo.text import manifest
 from zoo.text.manifest import Record, Unreadable
+
+DEV_NAMES = ("dev", "devel", "development", "val", "valid", "validation")
+_PARTITION = re.compile(rf"(train(ing)?|test|{'|'.join(DEV_NAMES)})(?![a-z])", re.IGNORECASE)
 
 
 def records(path: str, columns: Sequence[str]) -> Iterator[Record | ZooError]:
@@ -31,8 +35,11 @@ def records(path: str, columns: Sequence[str]) -> Iterator[Record | ZooError]:
 
 
 def _labelled_by_folder(file: str, root: str) -> Record:
-    label, inside, _ = os.path.relpath(file, root).partition(os.sep)
-    return Record(file, Path(), {"source": file} | ({"label": label, "intent": label} if inside else {}))
+    """ROOT/label/..., or ROOT/partition/label/..."""
+    *folders, _ = os.path.relpath(file, root).split(os.sep)
+    partition = folders.pop(0) if len(folders) > 1 and _PARTITION.fullmatch(folders[0]) else None
+    label = folders[0] if folders else None
+    return Record(file, Path(), {"source": file, "partition": partition, "label": label, "intent": label})
 
 
 def _parquet(path: Path, columns: Sequence[str]) -> Iterator[Record | ManifestError]:
@@ -48,7 +55,9 @@ def _parquet(path: Path, columns: Sequence[str]) -> Iterator[Record | ManifestEr
             features = described.get("info", {}).get("features", {})
             classes = {name: kind["names"] for name, kind in features.items() if "names" in kind}
             wanted = [name for name in file.schema_arrow.names if name != "audio" or "audio" in columns]
-            rows = (row for batch in file.iter_batches(64, columns=wanted) for row in batch.to_pylist())
+            named = _PARTITION.match(path.name) or _PARTITION.fullmatch(path.parent.name)
+            given = {"split": named and named[1]}  # train-00000-of-00009.parquet, or train/0000.parquet
+            rows = (given | row for batch in file.iter_batches(64, columns=wanted) for row in batch.to_pylist())
             for number, row in enumerate(rows, start=1):
                 yield Record(f"{path}, row {number}", path.parent, manifest.fields_of(_plain(row, classes)))
     except (OSError, ValueError, pyarrow.ArrowException) as error:

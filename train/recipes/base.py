@@ -1,7 +1,8 @@
 """What the loop asks of a recipe."""
 
+import logging
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -68,7 +69,7 @@ class Recipe(nn.Module):
         return {weight: self.settings.learning_rate for weight in self.parameters() if weight.requires_grad}
 
     def prepare(self) -> None:
-        """Get ready for steps. Saving a model unpacks it, so this follows each save."""
+        """Get ready for steps. Saving or scoring a model unpacks some of it, so this follows both."""
         self.train()
         for module in self.frozen:
             runtime.pack(module)
@@ -104,6 +105,14 @@ class Recipe(nn.Module):
     @property
     def device(self) -> torch.device:
         return next(weight for weight in self.parameters()).device
+
+
+def paired(corpus: Corpus, results: Iterable[Any]) -> Iterator[tuple[Example, Any]]:
+    """Each dev example with a task's result, or with its error, which scores as a wrong answer."""
+    for example, result in zip(corpus, results, strict=True):
+        if isinstance(result, ZooError):
+            logging.getLogger(__name__).warning("%s: %s; it is scored as wrong", example.where, result)
+        yield example, result
 
 
 def padded(rows: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, Tensor]:

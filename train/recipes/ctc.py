@@ -13,7 +13,7 @@ import zoo
 from zoo.errors import ManifestError, ZooError
 from zoo.layers import length_mask
 from zoo.models.heads import CTC, CTCConfig
-from zoo.text import annotations
+from zoo.text import manifest
 from zoo.text.manifest import Record
 from zoo.text.metrics import error_rates
 from zoo.text.normalize import NORMALIZERS, spacing_only
@@ -23,9 +23,10 @@ from .. import starting
 from ..data.batches import Batch
 from ..data.corpus import Corpus, Example
 from ..settings import CTCSettings
-from .base import Sums, padded
+from .base import Sums, padded, paired
 from .speech import SpeechRecipe
 
+TEXT_FIELDS = (*manifest.TEXT_FIELDS, "utt")  # MASSIVE's text, but an id in Kaldi's lists
 BLANK = "<blank>"
 KNOWN = 0.5  # if a pretrained head spells this share of the text, it keeps even the tokens that the text lacks
 
@@ -48,9 +49,9 @@ class CTCRecipe(SpeechRecipe):
         return self.token.findall(self.lead + text)
 
     def examples(self, record: Record) -> Iterable[Example | ZooError]:
-        written = next((record.fields[name] for name in annotations.TEXT_FIELDS if name in record.fields), None)
+        written = record.first(TEXT_FIELDS)
         if type(written) not in (str, int):
-            raise ManifestError(f"{record.where}: has no text in any of {', '.join(annotations.TEXT_FIELDS)}")
+            raise ManifestError(f"{record.where}: has no text in any of {', '.join(TEXT_FIELDS)}")
         if not (text := self.normalize(str(written))):
             raise ManifestError(f"{record.where}: its text, {written!r:.40}, has no words")
         return self.recordings.examples(record, text, partial(self._fault, text))
@@ -75,7 +76,8 @@ class CTCRecipe(SpeechRecipe):
 
         depth = len(source.interface) if self.inherited else 0
         layers = depth if self.settings.interface_layers is None else self.settings.interface_layers
-        config = CTCConfig(interface_layers=layers, dropout=self.settings.final_dropout)
+        rates = (self.settings.final_dropout, self.settings.dropout, CTCConfig.dropout)
+        config = CTCConfig(interface_layers=layers, dropout=next(rate for rate in rates if rate is not None))
         self.model = CTC(self.encoder, zoo.Vocabulary(tokens, 0, " "), config)
         if self.inherited and layers == depth and len(self.encoder.layers) == len(source.encoder.layers):
             self._inherit(source)
@@ -103,7 +105,7 @@ class CTCRecipe(SpeechRecipe):
 
     def predict(self, corpus: Corpus) -> list[tuple[str, str]]:
         found = zoo.ASR(self.model).each(example.audio for example in corpus)
-        return [(example.target, getattr(result, "text", "")) for example, result in zip(corpus, found, strict=True)]
+        return [(example.target, getattr(result, "text", "")) for example, result in paired(corpus, found)]
 
     def score(self, predictions: list[tuple[str, str]]) -> dict[str, float]:
         rates = error_rates(predictions, self.normalize)

@@ -1,5 +1,7 @@
 """Speech to its language, with a classifier on an encoder's lower layers (Bartley et al., 2023)."""
 
+import logging
+from collections import Counter
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -16,7 +18,7 @@ from .. import starting
 from ..data.batches import Batch
 from ..data.corpus import Corpus, Example, Reader
 from ..settings import LangIDSettings
-from .base import Sums, token_loss
+from .base import Sums, paired, token_loss
 from .speech import SpeechRecipe
 
 MAX_DEV_FILES = 200  # of a language
@@ -35,9 +37,7 @@ class LangIDRecipe(SpeechRecipe):
         self.spellings: dict[str, str] = {}  # en_US and en-us are one language, written as it first came
 
     def examples(self, record: Record) -> Iterable[Example | ZooError]:
-        written = next(
-            (record.fields[name] for name in LANGUAGE_FIELDS if record.fields.get(name) not in (None, "")), ""
-        )
+        written = record.first(LANGUAGE_FIELDS)
         if type(written) not in (str, int) or not (label := str(written).strip()):
             raise ManifestError(f"{record.where}: has no language in any of {', '.join(LANGUAGE_FIELDS)}, or a folder")
         label = self.spellings.setdefault(label.lower().replace("_", "-"), label)
@@ -60,8 +60,9 @@ class LangIDRecipe(SpeechRecipe):
         return train.subset(~is_held), train.subset(is_held)
 
     def build(self, corpus: Corpus) -> None:
-        source, labels = self.take_source(), sorted({example.target for example in corpus})
-        if len(labels) < 2:
+        source, counts = self.take_source(), Counter(example.target for example in corpus)
+        logging.getLogger(__name__).info("languages: %s", ", ".join(f"{k} ({n:,})" for k, n in counts.most_common()))
+        if len(labels := sorted(counts)) < 2:
             raise ManifestError(
                 f"{', '.join(self.settings.train)}: has only {labels[0]!r}; two languages are the least"
             )
@@ -77,7 +78,7 @@ class LangIDRecipe(SpeechRecipe):
 
     def predict(self, corpus: Corpus) -> list[tuple[str, str | None]]:
         found = zoo.LangID(self.model).each(example.audio for example in corpus)
-        return [(e.target, getattr(result, "language", None)) for e, result in zip(corpus, found, strict=True)]
+        return [(e.target, getattr(result, "language", None)) for e, result in paired(corpus, found)]
 
     def score(self, predictions: list[tuple[str, str | None]]) -> dict[str, float]:
         found = language_scores(predictions)

@@ -26,7 +26,7 @@ from ..data.corpus import Corpus, Example
 from ..low_rank import LowRank
 from ..settings import NLUSettings
 from . import meanings
-from .base import Recipe, Sums, padded, token_loss
+from .base import Recipe, Sums, padded, paired, token_loss
 
 RULES: dict[str, Any] = {"lowercase": True, "strip_punctuation": True, "split_after": "'", "split_at": "-"}
 WORDS_PER_EXAMPLE = 40  # with longer texts than this, a pass takes fewer of them
@@ -52,30 +52,15 @@ class NLURecipe(Recipe):
         found, intent = meanings.labelled(record)
         if not found.text or found.text.isspace():
             raise ManifestError(f"{record.where}: has no text in any of {', '.join(annotations.TEXT_FIELDS)}")
-        words, tags = found.text.split(), found.meaning.tags
-        if len(words) > MAX_WORDS or len(found.text) > MAX_CHARACTERS:
+        if len(words := found.text.split()) > MAX_WORDS or len(found.text) > MAX_CHARACTERS:
             raise ManifestError(f"{record.where}: is over {MAX_WORDS} words or {MAX_CHARACTERS:,} characters long")
-        if tags is None and (annotated := next(filter(None, map(record.fields.get, annotations.BRACKET_FIELDS)), None)):
-            words, tags = (list(part) for part in annotations.brackets(annotated)[:2])  # type: ignore[assignment]
-        elif tags is None:
-            tags = self._located(record, words, found.meaning.slots or ())
-        if not words or len(tags or ()) != len(words):
-            raise ManifestError(f"{record.where}: has {len(tags or ())} tags for {len(words)} words")
-        yield Example(record.where, len(words), (" ".join(words), " ".join(tags or ()), intent))
-
-    def _located(self, record: Record, words: list[str], slots: Iterable[tuple[str, str]]) -> tuple[str, ...]:
-        """Tags for slots that come only as values: each is the first run of untagged words that reads the same."""
-        rules, tags = Tagging(**RULES), [OUTSIDE] * len(words)
-        parts = rules.parts(words)
-        for kind, value in slots:
-            wanted = [part.text for part in rules.parts(value.split())]
-            for run in (parts[start : start + len(wanted)] for start in range(len(parts))):
-                if wanted and [part.text for part in run] == wanted and all(tags[p.word] == OUTSIDE for p in run):
-                    tags[run[0].word : run[-1].word + 1] = [kind] * (run[-1].word + 1 - run[0].word)
-                    break
-            else:
-                raise ManifestError(f"{record.where}: the {kind} {value!r:.40} is not among its words")
-        return tuple(tags)
+        try:
+            words, tags = _tagged(words, found.meaning, record.first(annotations.BRACKET_FIELDS))
+        except ValueError as error:
+            raise ManifestError(f"{record.where}: {error}") from error
+        if not words or len(tags) != len(words):
+            raise ManifestError(f"{record.where}: has {len(tags)} tags for {len(words)} words")
+        yield Example(record.where, len(words), (" ".join(words), " ".join(tags), intent))
 
     def build(self, corpus: Corpus) -> None:
         targets = ((intent, tags.split()) for _, tags, intent in (example.target for example in corpus))
@@ -104,7 +89,7 @@ class NLURecipe(Recipe):
 
     def predict(self, corpus: Corpus) -> list[tuple[Meaning, Meaning]]:
         found = zoo.NLU(self.model).each(example.target[0] for example in corpus)
-        return [(_meaning(*e.target), meanings.predicted(result)) for e, result in zip(corpus, found, strict=True)]
+        return [(_meaning(*e.target), meanings.predicted(result)) for e, result in paired(corpus, found)]
 
     def score(self, predictions: Sequence[tuple[Meaning, Meaning]]) -> dict[str, float]:
         return meanings.scores(predictions, by_position=True)
@@ -118,6 +103,25 @@ class NLURecipe(Recipe):
         path = os.path.expanduser(self.settings.init)
         base = os.path.abspath(path) if os.path.exists(path) else self.settings.init
         format.write(self.model, folder, Adapter(base, self.adapter.tensors()))
+
+
+def _tagged(words: list[str], meaning: Meaning, annotated: str | None) -> tuple[list[str], Sequence[str]]:
+    """The words and their tags. A slot that comes only as a value is the first untagged run that reads the same."""
+    if meaning.tags is not None:
+        return words, meaning.tags
+    if annotated is not None:
+        return annotations.brackets(annotated)[:2]
+    rules, tags = Tagging(**RULES), [OUTSIDE] * len(words)
+    parts = rules.parts(words) if meaning.slots else []
+    for kind, value in meaning.slots or ():
+        wanted = [part.text for part in rules.parts(value.split())]
+        for run in (parts[start : start + len(wanted)] for start in range(len(parts))):
+            if wanted and [part.text for part in run] == wanted and all(tags[part.word] == OUTSIDE for part in run):
+                tags[run[0].word : run[-1].word + 1] = [kind] * (run[-1].word + 1 - run[0].word)
+                break
+        else:
+            raise ValueError(f"the {kind} {value!r:.40} is not among its words")
+    return words, tags
 
 
 def _meaning(words: str, tags: str, intent: str) -> Meaning:

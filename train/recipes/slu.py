@@ -3,6 +3,7 @@
 import base64
 import io
 import logging
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -28,7 +29,7 @@ from ..data.corpus import Corpus, Example
 from ..folder import RunFolder
 from ..settings import SLUSettings
 from . import meanings
-from .base import Sums, padded, token_loss
+from .base import Sums, padded, paired, token_loss
 from .speech import SpeechRecipe
 
 _log = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ _log = logging.getLogger(__name__)
 DECODER = TransformerConfig(dim=256, heads=4, inner_dim=1024, dropout=0.1)
 MAX_CHARACTERS = 2000  # of a target
 TOKENIZER_SAMPLE = 20_000  # targets
+_ESCAPED = re.compile(r"\\(xad|u(?!d[89a-f])\w{4})")
 
 
 class SLURecipe(SpeechRecipe):
@@ -133,7 +135,7 @@ class SLURecipe(SpeechRecipe):
     def predict(self, corpus: Corpus) -> list[tuple[Meaning, Meaning]]:
         limit = min(self.longest, self.model.config.max_tokens)  # a model that has learnt little runs on and on
         found = zoo.SLU(self.model).each((example.audio for example in corpus), max_tokens=limit)
-        pairs = zip(corpus, found, strict=True)
+        pairs = paired(corpus, found)
         return [(annotations.meaning(*example.target), meanings.predicted(result)) for example, result in pairs]
 
     def score(self, predictions: Sequence[tuple[Meaning, Meaning]]) -> dict[str, float]:
@@ -145,4 +147,6 @@ class SLURecipe(SpeechRecipe):
 
 def _flat(intent: str, slots: Iterable[tuple[str, str]]) -> str:
     scenario, _, action = intent.partition("_")
-    return semantics.flatten(scenario, action, slots)
+    text = semantics.flatten(scenario, action, slots)
+    # Python escapes invisible characters, such as the non-joiner inside many Persian words.
+    return _ESCAPED.sub(lambda found: chr(int(found[1][1:], 16)), text) if "\\" in text and "\\\\" not in text else text

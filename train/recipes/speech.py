@@ -70,7 +70,7 @@ class SpeechRecipe(Recipe):
         def sounds(paths: tuple[str, ...], parse: Any) -> Corpus | None:
             return folder.reader.read(paths, self.columns, parse)[0] if paths else None
 
-        self.recordings = Recordings(None, min_seconds=1e-3)
+        self.recordings = Recordings((), min_seconds=1e-3)
         rooms = sounds(self.settings.rooms, partial(self.recordings.examples, target=None))
         noises = sounds(self.settings.noises, partial(self.in_pieces, target=None, seconds=NOISE_SECONDS))
         acoustics = augment.Acoustics(self.settings, self.rate, rooms, noises) if self.acoustic else None

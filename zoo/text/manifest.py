@@ -36,6 +36,10 @@ class Record:
     fields: dict[str, Any]
     """The whole row, with its names in lower case."""
 
+    def first(self, names: Sequence[str]) -> Any:
+        """The first of these fields that is filled in, or None."""
+        return next((value for value in map(self.fields.get, names) if value not in (None, "")), None)
+
 
 @dataclass(frozen=True)
 class Row:
