@@ -28,24 +28,27 @@ from .state import State
 _log = logging.getLogger(__name__)
 
 MAX_FAILURES = 5  # steps in a row with a loss that is not finite
+SETTLING = (8, 16)  # batches, and their size
 
 
 class Loop:
-    def __init__(self, recipe: Recipe, dev: Corpus, steps: int, folder: RunFolder, state: State) -> None:
+    def __init__(
+        self, recipe: Recipe, loader: Loader, dev: Corpus, steps: int, folder: RunFolder, state: State
+    ) -> None:
         self.recipe, self.dev, self.steps, self.folder, self.state = recipe, dev, steps, folder, state
-        self.settings, self.processes = recipe.settings, folder.processes
+        self.loader, self.settings, self.processes = loader, recipe.settings, folder.processes
         self.optimizer = Optimizer(recipe, self.processes)
         self.tensors: dict[str, Tensor] = {**self.optimizer.weights, **dict(recipe.named_buffers())}  # all that changes
         self.failures, self.named = 0, set[str]()
 
-    def run(self, loader: Loader, plan: Plan, report: Report) -> dict[str, Any]:
+    def run(self, plan: Plan, report: Report) -> dict[str, Any]:
         state, settings, saved = self.state, self.settings, time.monotonic()
         interval = settings.evaluate_every or max(math.ceil(self.steps / 10), 20)
         if state.step:
             self._resume(report)
         self.recipe.prepare()
         with stop_requests() as stopping:
-            for batches in self._batches(loader, plan):
+            for batches in self._batches(plan):
                 if isinstance(batches, ZooError):
                     raise batches
                 state.step += 1
@@ -66,7 +69,7 @@ class Loop:
                     raise KeyboardInterrupt
         return self._finish()
 
-    def _batches(self, loader: Loader, plan: Plan) -> DataLoader[list[Batch] | ZooError]:
+    def _batches(self, plan: Plan) -> DataLoader[list[Batch] | ZooError]:
         def passes(indices: np.ndarray) -> list[np.ndarray]:
             own = indices[self.processes.rank :: self.processes.count]
             return np.array_split(own, min(self.settings.accumulate, len(own) // self.recipe.least_batch))
@@ -74,7 +77,7 @@ class Loop:
         jobs = itertools.islice(enumerate(map(passes, plan), start=1), self.state.step, self.steps)
         workers = 4 * (self.processes.device.type != "cpu") if self.settings.workers is None else self.settings.workers
         return DataLoader(
-            loader, None, sampler=jobs, num_workers=workers, collate_fn=copy.copy, worker_init_fn=leave_signals
+            self.loader, None, sampler=jobs, num_workers=workers, collate_fn=copy.copy, worker_init_fn=leave_signals
         )
 
     def _step(self, batches: Sequence[Batch], report: Report, evaluation_due: bool) -> None:
@@ -120,9 +123,10 @@ class Loop:
         state.best = sorted([*state.best, [merit, state.step]], reverse=True)[:kept]
 
     def _scores(self) -> dict[str, float]:
+        torch.manual_seed(self.settings.seed)
+        self.recipe.settle(self.loader.sample(*SETTLING))
         if not len(self.dev):
             return {}
-        self.processes.copy_first(self.optimizer.statistics)
         with log_level("zoo", logging.ERROR):  # a model that is still learning sets off the tasks' warnings
             own = self.recipe.predict(self.dev.subset(slice(self.processes.rank, None, self.processes.count)))
         self.recipe.prepare()
@@ -148,7 +152,8 @@ class Loop:
         stored = self.processes.tensors_from_first(lambda: read_safetensors(self.folder.state_file)[0])
         weights = {name: tensor for name, tensor in stored.items() if "/" not in name}
         check_tensors(weights, self.tensors, self.folder.state_file)
-        self._assign(weights)
+        for name, tensor in self.tensors.items():
+            tensor.detach().copy_(weights[name])
         self.optimizer.restore(stored)
         self.optimizer.scaler.load_state_dict(self.state.scaler)
         if self.processes.is_first:
@@ -162,32 +167,31 @@ class Loop:
         state, steps = self.state, [step for _, step in self.state.best]
         result = {"steps": steps[:1], "dev": next(row["dev"] for row in state.history if row["step"] == steps[0])}
         if len(steps) > 1:
-            self._save_mean(steps[:1], BEST)
-            self._save_mean(steps, AVERAGED)
+            self._become_mean(steps[:1])
+            self._export(BEST)
+            self._become_mean(steps)
             scores = self._scores()
+            self._export(AVERAGED)
             _log.info("the mean of steps %s; dev: %s", ", ".join(map(str, sorted(steps))), listed(scores))
             if self.recipe.merit(scores) >= self.recipe.merit(result["dev"]):
                 result = {"steps": sorted(steps), "dev": scores}
-                self.processes.from_first(lambda: self.recipe.save(self.folder.path))
+                self._export("")
         state.result, state.best = result, []
         self.processes.from_first(lambda: self.folder.save(state, {}))
         return result
 
-    def _save_mean(self, steps: Sequence[float], name: str) -> None:
-        def save() -> None:
+    def _become_mean(self, steps: Sequence[float]) -> None:
+        def assign() -> None:
             stored = [read_safetensors(self.folder.checkpoint(step))[0] for step in steps]
-            means = {key: sum(one[key] for one in stored) / len(steps) for key in self.tensors}
-            self._assign(means)  # type: ignore[arg-type]
-            self.recipe.save(self.folder.path / name)
+            for name, tensor in self.tensors.items():
+                tensor.detach().copy_(torch.stack([one[name] for one in stored]).double().mean(0))
 
-        self.processes.from_first(save)
+        self.processes.from_first(assign)
         self.processes.copy_first(tensor.detach() for tensor in self.tensors.values())
-        self.recipe.prepare()
 
-    @torch.no_grad()
-    def _assign(self, tensors: Mapping[str, Tensor]) -> None:
-        for name, tensor in self.tensors.items():
-            tensor.copy_(tensors[name])
+    def _export(self, name: str) -> None:
+        self.processes.from_first(lambda: self.recipe.save(self.folder.path / name))
+        self.recipe.prepare()
 
 
 def _means(sums: Mapping[str, float]) -> dict[str, float]:

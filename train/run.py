@@ -62,9 +62,8 @@ def _train(recipe: Recipe, folder: RunFolder, state: State) -> dict[str, Any]:
     frozen = {name: weight for name, weight in recipe.named_parameters() if not weight.requires_grad}
     state.insist_on({"the digest of the frozen weights": digest(frozen)}, folder.path)
     plan = recipe.plan(train, processes.count)
-    loop = Loop(recipe.to(processes.device), dev, _steps(settings, plan), folder, state)
-    recipe.prepare()
-    loader = recipe.loader(train, folder)
+    recipe.to(processes.device).prepare()
+    loop = Loop(recipe, recipe.loader(train, folder), dev, _steps(settings, plan), folder, state)
     state.insist_on({"the rooms and noises": folder.reader.digests[1 + bool(settings.dev) :]}, folder.path)
     processes.from_first(lambda: _write_records(settings, folder))
 
@@ -72,7 +71,7 @@ def _train(recipe: Recipe, folder: RunFolder, state: State) -> dict[str, Any]:
     _log.info(f"{len(train):,} examples, {len(dev):,} for dev; {loop.steps:,} steps on {count:,} weights")
     with reporting(folder.own, state.step, loop.steps, processes.is_first) as report:
         try:
-            result = loop.run(loader, plan, report)
+            result = loop.run(plan, report)
         except torch.OutOfMemoryError as error:
             advice = "halve --batch-size and any --batch-seconds and double --accumulate, or give --recompute"
             raise ZooError(f"step {state.step} does not fit in the device's memory; {advice}") from error

@@ -83,6 +83,11 @@ class Loader(Dataset[list[Batch] | ZooError]):
         except ZooError as error:
             return error  # raised in a worker, it would come back with a traceback for a message
 
+    def sample(self, batches: int, size: int) -> Iterator[Batch]:
+        """The same few batches at every call, each of mixed lengths."""
+        chosen = np.random.default_rng(self.seed).choice(len(self.corpus), min(batches * size, len(self.corpus)), False)
+        return (self._batch(0, part) for part in np.array_split(chosen, max(len(chosen) // size, 1)))
+
     def load(self, example: Example, index: int, step: int) -> Tensor:
         return torch.zeros(0)
 

@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 import zoo
 from zoo import runtime
 from zoo.errors import ZooError
+from zoo.tasks.task import evaluating
 from zoo.text.manifest import Record
 
 from ..data.batches import Batch, Loader, Plan
@@ -80,6 +81,22 @@ class Recipe(nn.Module):
         layers = [layer for stack in stacks for layer in stack.children() if layer.training]
         with wrapped(self.frozen, as_inference), wrapped(layers if self.settings.recompute else (), recomputed):
             return self.loss(batch)
+
+    @torch.no_grad()
+    def settle(self, batches: Iterable[Batch]) -> None:
+        """Measure batch norm's statistics afresh. The running ones trail the weights, and come from like lengths."""
+        if not (
+            norms := [module for module in self.modules() if isinstance(module, nn.BatchNorm1d) and module.training]
+        ):
+            return
+        with evaluating(self):
+            momenta = [norm.train().momentum for norm in norms]
+            for number, batch in enumerate(batches, start=1):
+                for norm in norms:
+                    norm.momentum = 1 / number  # a plain mean
+                self(batch.to(self.device))
+        for norm, momentum in zip(norms, momenta, strict=True):
+            norm.momentum = momentum
 
     def loss(self, batch: Batch) -> Sums:
         raise NotImplementedError

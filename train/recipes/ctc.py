@@ -28,6 +28,7 @@ from .speech import SpeechRecipe
 
 TEXT_FIELDS = (*manifest.TEXT_FIELDS, "utt")  # MASSIVE's text, but an id in Kaldi's lists
 BLANK = "<blank>"
+SAMPLE = 1000  # texts, for the frequencies of letters
 KNOWN = 0.5  # if a pretrained head spells this share of the text, it keeps even the tokens that the text lacks
 
 
@@ -69,7 +70,7 @@ class CTCRecipe(SpeechRecipe):
         source, letters, sample = self.take_source(), {" "}, Counter[str]()
         for number, example in enumerate(corpus):
             letters.update(example.target)
-            sample.update(example.target if number < 1000 else ())
+            sample.update(example.target if number < SAMPLE else ())
         familiar = sum(sample[letter] for letter in set("".join(self.inherited))) >= KNOWN * sample.total()
         tokens = (BLANK, *sorted(letters.union(self.inherited if familiar or self.lead else ())))
         self.ids = {token: number for number, token in enumerate(tokens)}
@@ -81,6 +82,15 @@ class CTCRecipe(SpeechRecipe):
         self.model = CTC(self.encoder, zoo.Vocabulary(tokens, 0, " "), config)
         if self.inherited and layers == depth and len(self.encoder.layers) == len(source.encoder.layers):
             self._inherit(source)
+        else:
+            self._start_at_prior(sample, float(corpus.lengths[:SAMPLE].sum()) * self.rate / self.hop)
+
+    @torch.no_grad()
+    def _start_at_prior(self, letters: Counter[str], frames: float) -> None:
+        """A new head starts at each class's frequency. Or else the encoder would learn that, by losing its input."""
+        counts = [max(frames - letters.total(), frames / 4), *(letters[token] + 1 for token in list(self.ids)[1:])]
+        self.model.output.bias.copy_(torch.tensor(counts).log().log_softmax(0))
+        self.model.output.weight.zero_()
 
     @torch.no_grad()
     def _inherit(self, source: CTC) -> None:
