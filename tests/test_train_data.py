@@ -73,9 +73,8 @@ class TestSources:
         }  # fmt: skip
         Path("lists").mkdir()
         write_lines("lists/train.jsonl", row)
-        assert (
-            targets("slu", "lists/train.jsonl", audio=["lists", "."]) == [("email_query", (("person", "robin"),))] * 2
-        )
+        spoken = targets("slu", "lists/train.jsonl", audio=["lists", "."])
+        assert [target[:2] for target in spoken] == [("email_query", (("person", "robin"),))] * 2
         assert targets("nlu", "lists/train.jsonl") == [("call robin 's dad", "Other person Other Other", "email_query")]
 
     def test_massive_partitions_and_languages(self):

@@ -23,7 +23,7 @@ _log = logging.getLogger(__name__)
 
 NAMED, LEFT_OUT = 20, "zoo-train/left-out.txt"  # so many bad rows go to standard error, and all to this file
 UNMARKED, TRAIN, DEV, OTHER = range(4)
-_BROKEN = re.compile(r"\\(ud[89a-f]|x00)")  # as `repr` writes them
+_BROKEN = re.compile(r"\\(ud[89a-f]|x00)")  # as `ascii` writes them
 
 
 class Example(NamedTuple):
@@ -62,7 +62,7 @@ class Corpus:
     def read(self, indices: Iterable[int]) -> Iterator[Example]:
         with self.file.open("rb") as file:
             for index in indices:
-                file.seek(self.offsets[index])
+                file.seek(int(self.offsets[index]))
                 yield Example(*marshal.loads(file.read(int.from_bytes(file.read(4), "little"))))
 
     def subset(self, chosen: Any) -> "Corpus":
@@ -83,30 +83,35 @@ class Reader:
         file = self.scratch / f"examples-{len(self.digests)}"
         offsets, lengths, sums, parts = array("q"), array("f"), array("I"), array("b")
         with file.open("wb") as output:
-            for part, example in (found for path in paths for found in self._examples(path, columns, parse)):
+            written = 0
+            for part, checksum, example in (found for path in paths for found in self._examples(path, columns, parse)):
                 content = marshal.dumps(tuple(example))
-                offsets.append(output.tell())
-                output.write(len(content).to_bytes(4, "little") + content)
+                offsets.append(written)
+                written += output.write(len(content).to_bytes(4, "little") + content)
                 lengths.append(example.length)
-                sums.append(zlib.crc32(f"{example.length:.2f} {example.target!a}".encode()))
+                sums.append(checksum)
                 parts.append(part)
         corpus, marks = Corpus(file, np.array(offsets), np.array(lengths), np.array(sums)), np.array(parts)
         wanted = _wanted(marks, ", ".join(paths), "dev" if dev else "train")
         self.digests.append(corpus.subset(wanted).digest())
         return [corpus.subset(wanted), corpus.subset((marks == DEV) & ~wanted)]
 
-    def _examples(self, path: str, columns: Sequence[str], parse: Parse) -> Iterator[tuple[int, Example]]:
+    def _examples(self, path: str, columns: Sequence[str], parse: Parse) -> Iterator[tuple[int, int, Example]]:
+        """Each good one's partition, its checksum, and itself."""
         problems, first, good = 0, None, 0
         for record in tqdm(sources.records(path, columns), path, unit=" rows", disable=None, delay=2, leave=False):
             if isinstance(record, Unreadable):
                 raise record
             for outcome in _outcomes(record, parse):
+                target = "" if isinstance(outcome, ZooError) else ascii(outcome.target)
+                if "\\" in target and isinstance(outcome, Example) and _BROKEN.search(target):
+                    outcome = ManifestError(f"{outcome.where}: its text has a null or half of a surrogate pair")
                 if isinstance(outcome, ZooError):
                     problems, first = problems + 1, first or outcome
                     self._name(outcome, problems)
                 elif isinstance(record, Record):
                     good += 1
-                    yield _partition(record), outcome
+                    yield _partition(record), zlib.crc32(f"{outcome.length:.2f} {target}".encode()), outcome
         if not good:
             raise ManifestError(f"{path}: none of its {problems:,} rows can be used; the first: {first}")
         if problems:
@@ -122,11 +127,7 @@ class Reader:
 
 def _outcomes(record: Record | ZooError, parse: Parse) -> Iterable[Example | ZooError]:
     try:
-        outcomes = [record] if isinstance(record, ZooError) else list(parse(record))
-        for outcome in outcomes:
-            if isinstance(outcome, Example) and _BROKEN.search(repr(outcome.target)):
-                raise ManifestError(f"{outcome.where}: its text has a null or half of a surrogate pair")
-        return outcomes
+        return [record] if isinstance(record, ZooError) else list(parse(record))
     except ZooError as error:
         return [error]
 

@@ -4,7 +4,6 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -16,7 +15,7 @@ from zoo.text.manifest import Record
 
 from .corpus import Example
 
-OPENED = 10_000  # recordings. Later ones get the duration that their row states, or one guessed from their size.
+OPENED = 5000  # recordings. Later ones get the duration that their row states, or one guessed from their size.
 SAMPLE = 50  # of each manifest are opened all the same, to check its durations
 MIN_SECONDS = 0.1
 
@@ -112,7 +111,8 @@ def _seconds(source: str | bytes) -> float:
 
 
 def _stated(record: Record) -> float | None:
-    with suppress(KeyError, TypeError, ValueError, OverflowError):
-        if 0 < (seconds := float(record.fields["duration"])) < 1e6:
-            return seconds
-    return None
+    try:
+        seconds = float(record.fields.get("duration") or 0)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return seconds if 0 < seconds < 1e6 else None

@@ -16,7 +16,7 @@ def labelled(record: Record) -> tuple[annotations.Example, str]:
     example = annotations.example(record)
     if not (intent := example.meaning.intent):
         raise ManifestError(f"{record.where}: has no intent, or scenario and action")
-    for label in (intent, *(example.meaning.tags or ()), *(kind for kind, _ in example.meaning.slots or ())):
+    for label in {intent, *(example.meaning.tags or ()), *dict(example.meaning.slots or ())}:
         if label.split() != [label]:
             raise ManifestError(f"{record.where}: the label {label!r} is not one word; write _ for a space")
     return example, intent

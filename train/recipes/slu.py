@@ -36,7 +36,7 @@ _log = logging.getLogger(__name__)
 
 DECODER = TransformerConfig(dim=256, heads=4, inner_dim=1024, dropout=0.1)
 MAX_CHARACTERS = 2000  # of a target
-TOKENIZER_SAMPLE = 20_000  # targets
+TOKENIZER_SAMPLE = 5000  # targets
 _ESCAPED = re.compile(r"\\(xad|u(?!d[89a-f])\w{4})")
 
 
@@ -54,20 +54,25 @@ class SLURecipe(SpeechRecipe):
 
     def examples(self, record: Record) -> Iterable[Example | ZooError]:
         found, intent = meanings.labelled(record)
-        slots = tuple((kind, " ".join(value.lower().split())) for kind, value in found.meaning.slots or ())
+        slots = found.meaning.slots or ()
+        if "entities" in record.fields:  # which are read as they are scored, in their own case
+            slots = annotations.meaning(intent, slots).slots or ()
         # The decoder's grammar has no escapes, reads | as a comma, and ends a label at a quote.
         text, labels = _flat(intent, slots), "".join([intent, *(kind for kind, _ in slots)])
         if "\\" in text or "|" in text or "'" in labels or intent.endswith("_") or not all(value for _, value in slots):
             raise ManifestError(f"{record.where}: has an empty slot, a \\ or |, or quotes that cannot be written")
         if len(text) > MAX_CHARACTERS:
             raise ManifestError(f"{record.where}: its intent and slots take over {MAX_CHARACTERS:,} characters")
-        return self.recordings.examples(record, (intent, slots), self.too_long)
+        return self.recordings.examples(record, (intent, slots, text), self.too_long)
 
     def build(self, corpus: Corpus) -> None:
         source, letters, self.longest = self.take_source(), set(_flat("a_a", [("a", "'")])), 0
-        for text in (_flat(*example.target) for example in corpus):
-            letters.update(text)
+        labels = set()
+        for intent, slots, text in (example.target for example in corpus):
+            letters.update(*(value for _, value in slots))
+            labels.add((intent, *dict(slots)))
             self.longest = max(self.longest, len(text) + 2)  # in tokens, at worst
+        letters.update(*(label for row in labels for label in row))
 
         if isinstance(source, Seq2Seq) and source.tokenizer and self._can_go_on(source, source.tokenizer, letters):
             self.model, self.tokenizer = starting.on_encoder(source, self.encoder), source.tokenizer
@@ -81,8 +86,7 @@ class SLURecipe(SpeechRecipe):
             dropout = {} if self.settings.dropout is None else {"dropout": self.settings.dropout}
             config = starting.changed(DECODER, dropout | self.settings.decoder_options | fixed, "--decoder-options")
             self.model = Seq2Seq(self.encoder, config, self.tokenizer)
-        targets = ((intent, (kind for kind, _ in slots)) for intent, slots in (example.target for example in corpus))
-        self.model.tagging = meanings.with_labels(self.model.tagging, targets)
+        self.model.tagging = meanings.with_labels(self.model.tagging, ((intent, kinds) for intent, *kinds in labels))
 
     def _can_go_on(self, source: Seq2Seq, tokenizer: zoo.Tokenizer, letters: set[str]) -> bool:
         """Whether a pretrained decoder can write every target."""
@@ -98,7 +102,7 @@ class SLURecipe(SpeechRecipe):
     def _pieces(self, corpus: Corpus, letters: set[str]) -> bytes:
         """A unigram SentencePiece model, with NeMo's special ids."""
         sample = corpus.read(range(0, len(corpus), len(corpus) // TOKENIZER_SAMPLE + 1))
-        texts, model = [*(_flat(*example.target) for example in sample), *sorted(letters)], io.BytesIO()
+        texts, model = [*(example.target[2] for example in sample), *sorted(letters)], io.BytesIO()
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=iter(texts), model_writer=model, vocab_size=max(self.settings.pieces, len(letters) + 4),
             hard_vocab_limit=False, character_coverage=1.0, normalization_rule_name="identity", pad_id=3,
@@ -127,7 +131,7 @@ class SLURecipe(SpeechRecipe):
             memory, mask = model.bridge(batch.inputs), length_mask(batch.lengths, batch.inputs.shape[1])
         else:
             memory, mask = model.encode(batch.inputs, batch.lengths)  # [B, S, D]
-        rows = [[config.start_id, *self.tokenizer.encode(_flat(*target)), config.end_id] for target in batch.targets]
+        rows = [[config.start_id, *self.tokenizer.encode(text), config.end_id] for _, _, text in batch.targets]
         ids, counts = padded(rows, mask.device)
         real = length_mask(counts - 1, ids.shape[1] - 1)
         return token_loss(model.output(model.decoder(ids[:, :-1], memory, mask)[real]), ids[:, 1:][real])
@@ -136,7 +140,7 @@ class SLURecipe(SpeechRecipe):
         limit = min(self.longest, self.model.config.max_tokens)  # a model that has learnt little runs on and on
         found = zoo.SLU(self.model).each((example.audio for example in corpus), max_tokens=limit)
         pairs = paired(corpus, found)
-        return [(annotations.meaning(*example.target), meanings.predicted(result)) for example, result in pairs]
+        return [(annotations.meaning(*example.target[:2]), meanings.predicted(result)) for example, result in pairs]
 
     def score(self, predictions: Sequence[tuple[Meaning, Meaning]]) -> dict[str, float]:
         return meanings.scores(predictions, by_position=False)

@@ -80,7 +80,8 @@ def stated_seconds(audio: Audio) -> float | None:
     if not (isinstance(audio, bytes) or (isinstance(audio, str | os.PathLike) and os.path.isfile(audio))):
         return None  # a pipe can be read only once
     with suppress(av.FFmpegError, OSError, ValueError), ExitStack() as stack:
-        return (_open(audio, stack).duration or 0) / av.time_base
+        # FFmpeg would search a WAV's samples for a compressed stream, which takes many times as long.
+        return (_open(audio, stack, max_probe_packets="1").duration or 0) / av.time_base
     return None
 
 
@@ -131,7 +132,7 @@ def _array_frames(array: np.ndarray | torch.Tensor, sample_rate: int | None) -> 
         yield frame
 
 
-def _open(audio: Any, stack: ExitStack) -> InputContainer:
+def _open(audio: Any, stack: ExitStack, **options: str) -> InputContainer:
     # FFmpeg never sees the name, in which it would take `http:`, `concat:` or `%d` for an order.
     suffix = os.path.splitext(name_of(audio))[1].lower()
     if isinstance(audio, str | os.PathLike):
@@ -150,7 +151,7 @@ def _open(audio: Any, stack: ExitStack) -> InputContainer:
     if not size:
         raise AudioError("the file is empty, or was already read to its end")
     # With no protocol allowed, a playlist cannot make FFmpeg open other files or addresses either.
-    options = {"protocol_whitelist": "none"}
+    options["protocol_whitelist"] = "none"
     if header[:4] + header[8:] == b"RIFFWAVE" and size > int.from_bytes(header[4:8], "little") + (1 << 14):
         options["ignore_length"] = "1"  # a recorder that was cut off leaves its header out of date
     file: Any = SimpleNamespace(read=audio.read, seek=audio.seek, tell=audio.tell)

@@ -18,7 +18,7 @@ INTENT_FIELDS = ("intent_str", "intent")
 BRACKET_FIELDS = ("annot_utt", "sentence_annotation", "annotation")
 COLUMNS = (*INTENT_FIELDS, "scenario", "pred_intent")  # a table's header has one of these
 
-_BRACKET_OR_WORD = re.compile(r"\[\s*([^\s\[\]]+?)\s*:([^\[\]]*)\]|([^\s\[\]]+)|(\S)")
+_BRACKET_OR_WORDS = re.compile(r"\[\s*([^\s\[\]]+?)\s*:([^\[\]]*)\]|([^\[\]]+)|(\S)")
 
 
 @dataclass(frozen=True)
@@ -47,12 +47,12 @@ def example(record: manifest.Record, *, predicted: bool = False) -> Example:
 
 def brackets(annotated: str) -> tuple[list[str], list[str], list[tuple[str, str]]]:
     """`wake me at [time : five am]` -> its words, their tags, and its slots."""
-    words, tags, slots = [], [], []
-    for kind, value, word, stray in _BRACKET_OR_WORD.findall(annotated):
+    words, tags, slots = list[str](), list[str](), []
+    for kind, value, outside, stray in _BRACKET_OR_WORDS.findall(annotated):
         if stray:
             raise ValueError(f"has a {stray} that is not part of a [type : value]")
-        words += (value or word).split()
-        tags += [kind or OUTSIDE] * len((value or word).split())
+        words += (own := (value or outside).split())
+        tags += [kind or OUTSIDE] * len(own)
         slots += [(kind, value)] if kind else []
     return words, tags, slots
 
@@ -98,21 +98,23 @@ def _labels(fields: dict[str, Any]) -> tuple[str | None, Meaning]:
         found = Meaning(intent, tuple(_entity(entity, fields) for entity in _decoded(fields["entities"]) or ()))
     elif annotated:
         words, tags, slots = brackets(annotated)
-        text = text or _BRACKET_OR_WORD.sub(lambda match: match[2].strip() if match[1] else match[0], annotated)
+        text = text or _BRACKET_OR_WORDS.sub(lambda match: match[2].strip() if match[1] else match[0], annotated)
         # A bracket may end inside a word, and then its tags are not those of the text's words.
-        found = meaning(intent, slots, tags if _plain(text) == _plain(" ".join(words)) else None, text)
+        found = meaning(intent, slots, tags if _plain(text) == " ".join(words).lower() else None, text)
     else:
         slots, tags = _listed(_decoded(fields.get("slots")), _decoded(fields.get("tags")), text)
         blank = any(fields.get(name) == "" for name in (*BRACKET_FIELDS, "slots", "tags"))
         found = meaning(intent, () if slots is None and blank else slots, tags, text)
-    return text, replace(found, scenario=scenario, action=action)
+    return text, replace(found, scenario=scenario, action=action) if scenario or action else found
 
 
 def _string(fields: dict[str, Any], names: tuple[str, ...]) -> str | None:
-    name = next((name for name in names if fields.get(name) not in (None, "")), None)
-    if name is not None and not isinstance(fields[name], str):
-        raise ValueError(f"its {name}, {fields[name]!r:.40}, is not text")
-    return name and fields[name]
+    for name in names:
+        if (value := fields.get(name)) not in (None, ""):
+            if not isinstance(value, str):
+                raise ValueError(f"its {name}, {value!r:.40}, is not text")
+            return value
+    return None
 
 
 def _decoded(cell: Any) -> Any:

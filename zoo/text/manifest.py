@@ -21,6 +21,8 @@ SUFFIXES = tuple(suffix + packing for suffix in (".jsonl", ".json", ".csv", ".ts
 AUDIO_FIELDS = ("audio_filepath", "audio_path", "path", "audio", "file", "file_name", "filename", "wav", "source")
 TEXT_FIELDS = ("text", "sentence", "transcript", "transcription")
 
+_UNTIDY = re.compile(r"^[~.]|/[./]|/$" if os.sep == "/" else "")
+
 Starts = dict[str | Segment, Any]  # the `start` of each recording that a manifest has listed so far
 
 
@@ -38,7 +40,10 @@ class Record:
 
     def first(self, names: Sequence[str]) -> Any:
         """The first of these fields that is filled in, or None."""
-        return next((value for value in map(self.fields.get, names) if value not in (None, "")), None)
+        for name in names:
+            if (value := self.fields.get(name)) not in (None, ""):
+                return value
+        return None
 
 
 @dataclass(frozen=True)
@@ -95,7 +100,7 @@ def audio_records(record: Record) -> list[Record]:
 def recording(record: Record, folder: str | None = None, starts: Starts | None = None) -> Row:
     """The audio that a row names, which is looked for in `folder` or else beside the manifest."""
     try:
-        row = _row(record.where, record.fields, record.folder if folder is None else Path(folder))
+        row = _row(record.where, record.fields, record.folder if folder is None else folder)
         # Corpora count `start` in seconds, milliseconds or samples, or from a file that was cut up since.
         start = row.fields.get("start")
         if starts is not None and "start" in row.fields and starts.setdefault(row.audio, start) != start:
@@ -160,28 +165,40 @@ def fields_of(record: Any) -> dict[str, Any]:
             raise ValueError(f"not JSON: {error.msg}") from error
     if not isinstance(record, dict):
         raise ValueError("not a JSON object")
-    return {_field_name(name): value for name, value in record.items()}
+    return dict(zip(map(_field_name, record), record.values(), strict=True))
 
 
-def _row(where: str, fields: dict[str, Any], folder: Path) -> Row:
-    field = next((field for field in AUDIO_FIELDS if field in fields), "")
+def _row(where: str, fields: dict[str, Any], folder: Path | str) -> Row:
+    field = next(filter(fields.__contains__, AUDIO_FIELDS), "")
     name = fields.get(field)
     if not name or not isinstance(name, str) or "\0" in name:
         raise ValueError(f"names no audio file in any of {', '.join(AUDIO_FIELDS)}")
-    places = [os.path.join(base, os.path.expanduser(name)) for base in _bases(folder, field == "source")]
-    audio: str | Segment = str(Path(next(filter(os.path.exists, places), places[0])))
+    audio: str | Segment = _found(name, _bases(folder, field == "source"))
 
     # Without an offset, a duration only describes the file.
     if fields.get("offset") not in (None, ""):
         audio = Segment(str(audio), _seconds(fields, "offset") or 0.0, _seconds(fields, "duration") or None)
-    text = next((fields[field] for field in TEXT_FIELDS if field in fields), None)
+    text = fields.get(next(filter(fields.__contains__, TEXT_FIELDS), TEXT_FIELDS[0]))
     return Row(where, audio, name, str(text) if type(text) in (str, int) else None, fields)
 
 
+def _found(name: str, bases: Sequence[str]) -> str:
+    """Under the first base that has it, or else the first. `Path` is too slow for a million rows that are tidy."""
+    if _UNTIDY.search(name):
+        places = [str(Path(base, os.path.expanduser(name))) for base in bases]
+    else:
+        places = [name] if name[0] == "/" else [base + name for base in bases]
+    for place in places:
+        if os.access(place, os.F_OK):
+            return place
+    return places[0]
+
+
 @lru_cache(64)
-def _bases(folder: Path, ours: bool) -> tuple[str, ...]:
+def _bases(folder: Path | str, ours: bool) -> tuple[str, ...]:
     """Common Voice keeps its audio in clips/. NeMo, and our own `source`, count from the working directory."""
-    return ("", str(folder)) if ours else (str(folder), str(folder / "clips"), "")
+    beside, clips = (str(Path(folder, inside, "_"))[:-1] for inside in ("", "clips"))  # each as a prefix
+    return ("", beside) if ours else (beside, clips, "")
 
 
 def _seconds(fields: dict[str, Any], name: str) -> float | None:

@@ -1,0 +1,55 @@
+train:
+- training_1/rows.jsonl
+dev: []
+init: new-conformer-tiny
+model_options:
+  depth: 1
+  dim: 8
+  heads: 2
+  inner_dim: 8
+  subsampling_channels: 2
+  kernel: 5
+  dither: 0
+  mels: 16
+dropout: 0.0
+max_steps: 6
+epochs: null
+batch_size: 8
+accumulate: 1
+learning_rate: 0.05
+schedule: linear
+warmup: 0.1
+floor: 0.0
+weight_decay: 0.01
+clip: 1.0
+evaluate_every: 2
+average: 1
+seed: 0
+device: cpu
+precision: float32
+recompute: false
+workers: null
+save_minutes: 10.0
+audio: []
+max_seconds: 30.0
+batch_seconds: 80.0
+layers: null
+freeze: null
+encoder_learning_rate: null
+mask_share: 0.0
+mask_seconds: 0.2
+time_masks: 0
+time_mask_share: 0.05
+frequency_masks: 0
+frequency_mask_bins: 10
+speeds: []
+rooms: []
+room_share: 0.3
+noises: []
+noise_share: 0.5
+noise_decibels:
+- 5.0
+- 20.0
+normalize: whisper
+interface_layers: null
+final_dropout: 0.0
