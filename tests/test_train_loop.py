@@ -239,7 +239,7 @@ def test_clipping(mixed, tmp_path, monkeypatch, clip, expected):
         seen.append(torch.nn.utils.get_total_norm([w.grad for group in adam.param_groups for w in group["params"]]))
 
     monkeypatch.setattr(torch.optim.AdamW, "step", step)
-    train("ctc", tmp_path, **TINY["ctc"], train=mixed, max_steps=1, clip=clip)
+    train("langid", tmp_path, **TINY["langid"], train=mixed, max_steps=1, clip=clip)
     assert seen[0] == pytest.approx(expected, rel=1e-4) if expected else seen[0] > 1
 
 

@@ -203,8 +203,9 @@ class TestCTC:
         assert "".join(learner.model.vocabulary.spellings) == " адент"
 
     def test_collapse_is_reported(self, mixed, tmp_path, caplog):
-        train("ctc", tmp_path, **TINY["ctc"], train=mixed, max_steps=30, evaluate_every=10, learning_rate=0.03)
+        train("ctc", tmp_path, **TINY["ctc"], train=mixed, max_steps=30, evaluate_every=10, learning_rate=1e-5)
         assert "step 20: the model has collapsed to writing only blanks" in caplog.text
+        assert "step 10: the model" not in caplog.text
 
 
 class TestAdapter:
@@ -334,3 +335,35 @@ class TestContrastive:
         sums = learner(Batch.of([*corpus.read([0])], [torch.randn(1700)]))
         sums["loss"].backward()
         assert sums["count"] == sums["loss"] == 0
+
+
+class TestQuickDropout:
+    def test_it_drops_its_share_and_keeps_the_mean(self):
+        found = library.runtime.training.dropout(torch.ones(1001, 333), 0.3)
+        assert found.unique().tolist() == pytest.approx([0, 1 / 0.7], abs=1e-4)
+        assert_close(torch.cat([found.mean(0), found.mean(1)]), torch.ones(1334), 0.15)
+        assert found.mean() == pytest.approx(1, abs=0.005)
+
+    @pytest.mark.parametrize("floats", [False, True])
+    def test_attention_is_the_plain_one_on_average(self, floats):
+        attend, inputs = library.layers.DotProduct(0.2), torch.randn(3, 1, 2, 5, 8)
+        mask = torch.randn(1, 2, 5, 5) if floats else torch.tensor([True, True, True, False, False])[None, None, None]
+        expected = attend.eval()(*inputs, mask)
+        library.runtime.pack_for_training(attend.train())
+        found = attend(*inputs.expand(3, 4000, 2, 5, 8), mask)
+        assert_close(found.mean(0, keepdim=True), expected, 0.05)
+        assert found.std(0).min() > 0
+
+
+def test_a_new_ctc_head_starts_at_the_frequencies(mixed, tmp_path):
+    learner, _, _ = built("ctc", tmp_path, train=mixed)
+    shares = learner.model(torch.randn(1, 4000))[0][0, 0].softmax(0)
+    assert shares[0] > shares[learner.ids["e"]] > shares[learner.ids["à"]] > 0
+
+
+def test_batch_norm_is_measured_on_the_saved_weights(mixed, tmp_path):
+    train("langid", tmp_path / "out", **TINY["langid"], train=mixed, max_steps=5, learning_rate=0.03)
+    clips = [row["audio_filepath"] for row in json_lines(Path(mixed).read_text())]
+    embeddings = torch.stack([found.embedding for found in library.LangID.load(tmp_path / "out")(clips)])
+    assert_close(embeddings.mean(0), torch.zeros(16), 0.05)
+    assert_close(embeddings.std(0), torch.ones(16), 0.05)

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from zoo import runtime
 from zoo.errors import ZooError
+from zoo.models.hubert import Hubert
 
 Value = TypeVar("Value")
 
@@ -33,10 +34,11 @@ class Processes:
         return self.rank == 0
 
     def synchronised(self, module: nn.Module) -> nn.Module:
-        """The module, with its gradients averaged over the processes. Layer drop leaves some parameters unused."""
+        """The module, with its gradients averaged over the processes. HuBERT leaves some weights out of a step."""
         if self.count == 1:
             return module
-        return nn.parallel.DistributedDataParallel(module, broadcast_buffers=False, find_unused_parameters=True)
+        skips = any(isinstance(part, Hubert) for part in module.modules())
+        return nn.parallel.DistributedDataParallel(module, find_unused_parameters=skips)
 
     def total(self, values: Tensor) -> Tensor:
         if self.count > 1:

@@ -45,7 +45,7 @@ def dropout(x: Tensor, rate: float) -> Tensor:
         return F.dropout(x, rate)
     bits = torch.empty(-(-x.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
     kept = bits.view(torch.int16)[: x.numel()].view(x.shape) >= dropped - 2**15
-    return x * kept.view(torch.uint8).to(x.dtype).mul_(2**16 / (2**16 - dropped))
+    return (x * kept.view(torch.uint8)).mul_(2**16 / (2**16 - dropped))  # one byte of each is kept for the gradient
 
 
 class QuickDropout(Twin, nn.Dropout):

@@ -127,7 +127,9 @@ def _decoded(cell: Any) -> Any:
 def _entity(entity: dict[str, Any], fields: dict[str, Any]) -> tuple[str, str]:
     """SLURP's references point at tokens. Its predictions have a filler, which is scored as it is."""
     if "span" in entity:
-        return str(entity["type"]), " ".join(fields["tokens"][index]["surface"].lower() for index in entity["span"])
+        return str(entity["type"]), " ".join(
+            fields["tokens"][int(place)]["surface"].lower() for place in entity["span"]
+        )
     return str(entity["type"]), str(entity["filler"])
 
 
