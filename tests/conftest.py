@@ -25,6 +25,8 @@ TAGGING = zoo.Tagging(
 SAMPLE = str(ROOT / "samples" / "command.wav")
 SAMPLE_TEXT = "WAKE ME UP AT SEVEN IN THE MORNING AND TURN ON THE KITCHEN LIGHTS"
 
+SLOW = "ZOO_TEST_SLOW" in os.environ
+
 settings.register_profile(
     "quick", max_examples=25, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
 )

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from conftest import SAMPLE, SAMPLE_TEXT, encode, json_lines
+from conftest import SAMPLE, SAMPLE_TEXT, SLOW, encode, json_lines
 
 import zoo
 from zoo.text.metrics import error_rates
@@ -42,11 +42,14 @@ def test_the_sample_in_any_form(asr, tmp_path, name, rate, codec, container):
 
 def test_long_audio_keeps_every_word_and_its_time(asr):
     clip = torch.cat([torch.zeros(3201), zoo.audio.read(SAMPLE)])  # a length that meets each seam elsewhere
-    alone, result = asr([clip, clip.repeat(25)], sample_rate=16_000)
+    count = 25 if SLOW or isinstance(asr.model, zoo.models.heads.CTC) else 10
+    alone, result = asr([clip, clip.repeat(count)], sample_rate=16_000)
     # The model misspells a word now and then in this repetition, also when it runs whole.
-    scores = error_rates([(" ".join([SAMPLE_TEXT] * 25), spoken(result.text))])
+    scores = error_rates([(" ".join([SAMPLE_TEXT] * count), spoken(result.text))])
     assert (scores.deletions, scores.insertions) == (0, 0) and scores.cer < 0.01
-    expected = [(word.word, word.start + repeat * len(clip) / 16_000) for repeat in range(25) for word in alone.words]
+    expected = [
+        (word.word, word.start + repeat * len(clip) / 16_000) for repeat in range(count) for word in alone.words
+    ]
     for word, (text, start) in zip(result.words, expected, strict=True):
         assert spoken(word.word) != spoken(text) or word.start == pytest.approx(start, abs=0.1)
 
@@ -54,7 +57,9 @@ def test_long_audio_keeps_every_word_and_its_time(asr):
 @pytest.fixture(scope="module")
 def librispeech(asr, data):
     rows = json_lines((data / "librispeech" / "manifest.jsonl").read_text())
-    rows = rows if isinstance(asr.model, zoo.models.heads.CTC) else rows[:48]  # to Whisper, each costs 30 s
+    if not (SLOW or isinstance(asr.model, zoo.models.heads.CTC)):
+        pytest.skip("to Whisper, each clip costs 30 s; set ZOO_TEST_SLOW")
+    rows = rows if isinstance(asr.model, zoo.models.heads.CTC) else rows[:48]
     paths = [data / "librispeech" / row["audio_filepath"] for row in rows]
     return paths, [row["text"] for row in rows], [result.text for result in asr(paths)]
 

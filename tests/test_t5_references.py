@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import MT5, REFERENCES, assert_close, downloaded, json_lines
+from conftest import MT5, REFERENCES, SLOW, assert_close, downloaded, json_lines
 from safetensors.torch import load_file
 from torch.nn.utils.rnn import pad_sequence
 
@@ -112,7 +112,7 @@ def test_greedy_beam_and_n_best_at_each_length_penalty(folder):
 def test_real_weights_generate_what_transformers_did(name, beam, batch_size):
     rows = json_lines((REFERENCES / "t5_generations.jsonl").read_text("utf-8"))
     assert len(rows) == 200
-    rows = rows[::7] if batch_size == 1 and "ZOO_TEST_SLOW" not in os.environ else rows
+    rows = rows if SLOW or (beam, batch_size) == (1, None) else rows[:: 14 if batch_size else 7]
     generate = downloaded(zoo.Generator, name)
     found = generate([row["prompt"] for row in rows], beam=beam, max_tokens=48, batch_size=batch_size)
     assert [list(generation.ids) for generation in found] == [row[name][str(beam)] for row in rows]

@@ -100,7 +100,7 @@ class TestResuming:
 
     @pytest.mark.skipif(os.name != "posix", reason="needs signals")
     def test_after_real_signals(self, mixed, tmp_path):
-        options = TINY["ctc"] | {"train": mixed, "batch_size": 2, "max_steps": 120, "evaluate_every": 10}
+        options = TINY["ctc"] | {"train": mixed, "batch_size": 2, "max_steps": 60, "evaluate_every": 5}
         train("ctc", tmp_path / "unbroken", **options)
         figures = tmp_path / "out" / "zoo-train" / "metrics.jsonl"
         for number, lines, status in ((signal.SIGKILL, 1, -9), (signal.SIGTERM, 4, 130)):

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from conftest import REFERENCES, SAMPLE, TEXT_A, WHISPER, A, B, assert_close, downloaded, edit_json
+from conftest import REFERENCES, SAMPLE, SLOW, TEXT_A, WHISPER, A, B, assert_close, downloaded, edit_json
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
@@ -206,5 +206,5 @@ def test_real_weights_on_the_sample(name):
 def test_real_weights_on_fleurs(real_whisper, data):
     clips = {name: expected for name, expected in REAL["whisper-base"].items() if name.endswith(".ogg")}
     assert len(clips) == 33
-    for name, expected in clips.items():
+    for name, expected in list(clips.items())[:: 1 if SLOW else 7]:
         assert_same_as_transformers(real_whisper, data / "multilingual" / "fleurs" / name, expected)

@@ -57,11 +57,8 @@ class Loop:
                 stop = self.processes.total(torch.tensor(int(stopping.is_set()), device=self.processes.device)) > 0
                 if evaluation_due:
                     self._evaluate(report)
-                if (
-                    evaluation_due
-                    or stop
-                    or (time.monotonic() > saved + 60 * settings.save_minutes and not self.failures)
-                ):
+                overdue = time.monotonic() > saved + 60 * settings.save_minutes and not self.failures
+                if evaluation_due or overdue or stop:
                     self._save(report)
                     saved = time.monotonic()
                 if stop:
