@@ -94,7 +94,7 @@ class CTCSettings(SpeechSettings):
 class NLUSettings(Settings):
     """Text to intent and slots: a T5 that writes a tag for each word, and then the intent."""
 
-    presets: ClassVar = {"speech-massive": {"init": "google/mt5-base", "word_rules": False, "learning_rate": 3e-4}}
+    presets: ClassVar = {"speech-massive": {"init": "google/mt5-base", "word_rules": False}}
 
     init: str = "google/flan-t5-small"
     learning_rate: float | None = option(None, "at its peak; by default 5e-4, or 3e-3 for an adapter")  # type: ignore[assignment]
