@@ -45,7 +45,7 @@ class Settings:
 
     device: str = option("auto", "cpu, cuda, or auto for a GPU if there is one", free=True)
     precision: Literal["float32", "bfloat16", "float16"] = option("float32", "of the products; weights stay float32")
-    recompute: bool = option(False, "checkpoint activations: less memory for a third more time", free=True)
+    recompute: bool = option(False, "checkpoint activations: less memory for more time", free=True)
     workers: int | None = option(None, "processes that read data; by default 4 for a GPU, else 0", high=64, free=True)
     save_minutes: float = option(10.0, "between saves of the state, besides those at evaluations", free=True)
 
@@ -72,6 +72,10 @@ class SpeechSettings(Settings):
     noises: tuple[str, ...] = option((), "recordings of noise: files, folders or manifests", free=True)
     noise_share: float = option(0.5, "of the clips that get noise", high=1)
     noise_decibels: tuple[float, ...] = option((5.0, 20.0), "how far below the speech, from and to", low=-20, high=100)
+
+    @property
+    def changes_waveforms(self) -> bool:
+        return bool(self.rooms or self.noises or set(self.speeds) - {1})
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -78,7 +78,7 @@ class Recipe(nn.Module):
 
     def forward(self, batch: Batch) -> Sums:
         stacks = (module for name, module in self.model.named_modules() if name.rpartition(".")[2] == "layers")
-        layers = [layer for stack in stacks for layer in stack.children() if layer.training]
+        layers = (layer for stack in stacks for layer in stack.children() if layer.training)
         with wrapped(self.frozen, as_inference), wrapped(layers if self.settings.recompute else (), recomputed):
             return self.loss(batch)
 
@@ -121,7 +121,7 @@ class Recipe(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return next(weight for weight in self.parameters()).device
+        return next(self.parameters()).device
 
 
 def paired(corpus: Corpus, results: Iterable[Any]) -> Iterator[tuple[Example, Any]]:

@@ -11,7 +11,7 @@ import zoo
 from zoo.errors import ManifestError, OptionError, ZooError
 from zoo.models.heads import Classifier, ClassifierConfig
 from zoo.tasks.evaluation import LANGUAGE_FIELDS
-from zoo.text.language_metrics import language_scores
+from zoo.text.language_metrics import folded, language_scores
 from zoo.text.manifest import Record
 
 from .. import starting
@@ -40,7 +40,7 @@ class LangIDRecipe(SpeechRecipe):
         written = record.first(LANGUAGE_FIELDS)
         if type(written) not in (str, int) or not (label := str(written).strip()):
             raise ManifestError(f"{record.where}: has no language in any of {', '.join(LANGUAGE_FIELDS)}, or a folder")
-        label = self.spellings.setdefault(label.lower().replace("_", "-"), label)
+        label = self.spellings.setdefault(folded(label), label)
         return self.in_pieces(record, label, self.max_seconds)
 
     def read(self, reader: Reader) -> tuple[Corpus, Corpus]:

@@ -47,7 +47,7 @@ class SLURecipe(SpeechRecipe):
     tokenizer: zoo.Tokenizer
 
     def __init__(self, settings: SLUSettings) -> None:
-        if settings.cache and (settings.rooms or settings.noises or set(settings.speeds) - {1}):
+        if settings.cache and settings.changes_waveforms:
             raise OptionError("--cache encodes each clip once, so it takes no --speeds, --rooms or --noises")
         super().__init__(replace(settings, freeze="encoder") if settings.cache else settings)
         self.max_seconds = min(self.max_seconds, MAX_SECONDS)

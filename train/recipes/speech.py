@@ -34,8 +34,7 @@ class SpeechRecipe(Recipe):
 
     def __init__(self, settings: SpeechSettings) -> None:
         super().__init__(settings)
-        self.acoustic = bool(settings.rooms or settings.noises or set(settings.speeds) - {1})
-        if self.acoustic:
+        if settings.changes_waveforms:
             augment.torchaudio()  # fail before the data is read
         if not settings.noise_decibels:
             raise OptionError("--noise-decibels needs a number, or two")
@@ -73,7 +72,9 @@ class SpeechRecipe(Recipe):
         self.recordings = Recordings((), min_seconds=1e-3)
         rooms = sounds(self.settings.rooms, partial(self.recordings.examples, target=None))
         noises = sounds(self.settings.noises, partial(self.in_pieces, target=None, seconds=NOISE_SECONDS))
-        acoustics = augment.Acoustics(self.settings, self.rate, rooms, noises) if self.acoustic else None
+        acoustics = (
+            augment.Acoustics(self.settings, self.rate, rooms, noises) if self.settings.changes_waveforms else None
+        )
         # A length may have been guessed, and a clip may be slowed down.
         limit = min(2 * self.max_seconds, self.encoder_seconds)
         return Clips(corpus, self.settings.seed, self.rate, limit, acoustics, self.segment_seconds)

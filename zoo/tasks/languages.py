@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from ..errors import OptionError
+from ..text import language_metrics
 
 Languages = Iterable[str] | str
 
@@ -32,4 +33,4 @@ def chosen(languages: Languages | None, known: Sequence[str]) -> list[str]:
 
 
 def _folded(code: str) -> str:
-    return code.strip().lower().replace("_", "-")
+    return language_metrics.folded(code.strip())
