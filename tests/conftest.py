@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import av
@@ -79,6 +80,14 @@ def t5():
 def t5_source(tmp_path):
     """A transformers checkpoint of a tagger that a test may change."""
     return Path(shutil.copytree(MT5 / "checkpoint", tmp_path / "t5"))
+
+
+@pytest.fixture(scope="session")
+def on_whisper(tmp_path_factory):
+    """The options for an SLU adapter on a tiny Whisper that has positions enough for a meaning."""
+    short, folder = zoo.load(WHISPER / "checkpoint"), tmp_path_factory.mktemp("whisper")
+    zoo.save(type(short)(replace(short.config, max_tokens=200), short.tokenizer), folder)
+    return {"init": str(folder), "model_options": {}, "decoder_options": {}, "adapter_rank": 4, "transcribe": True}
 
 
 @pytest.fixture(name="zoo")

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import TAGGING, json_lines, nemo_clip, nemo_file, write_lines
+from conftest import TAGGING, WHISPER, json_lines, nemo_clip, nemo_file, write_lines
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -75,6 +75,19 @@ class TestGrammar:
             place = place.after(ids[-1])
         assert len(ids) <= grammar.shortest + spare
         check_valid(tokenizer.processor.decode(ids), tagging)
+
+    @given(seed=st.integers(0, 9999), spare=st.integers(0, 120))
+    def test_every_walk_has_words_first_if_it_should(self, seed, spare):
+        whisper, random = library.load(WHISPER / "checkpoint"), np.random.default_rng(seed)
+        grammar = EntityGrammar(replace(TAGGING, transcribes=True), whisper.tokenizer, end := whisper.config.end_id)
+        place, ids = grammar.start(grammar.shortest + spare), []
+        while not ids or ids[-1] != end:
+            assert place.guess() is None or place.guess() in place.allowed()
+            ids.append(int(random.choice(place.allowed())))
+            place = place.after(ids[-1])
+        words, brace, rest = whisper.tokenizer.decode(ids).partition("{")
+        assert words.strip(" ") and len(ids) <= grammar.shortest + spare
+        check_valid(brace + rest, TAGGING)
 
     @with_and_without_labels
     @pytest.mark.parametrize(("seed", "beam", "max_tokens"), [(0, 1, None), (1, 1, 50), (2, 4, 70), (3, 32, 100)])

@@ -68,10 +68,13 @@ class TestResuming:
             ("ctc", {"precision": "bfloat16", "accumulate": 2}),
             ("nlu", {"adapter_rank": 2}),
             ("nlu", {"precision": "float16"}),
+            ("nlu", {"adapter_rank": 2, "precision": "bfloat16"}),
             ("slu", {"cache": True}),
+            ("slu", {"cache": True, "adapter_rank": 2}),
         ],
     )
-    def test_after_every_few_steps(self, recipe, more, mixed, tmp_path):
+    def test_after_every_few_steps(self, recipe, more, on_whisper, mixed, tmp_path):
+        more = on_whisper | more if recipe == "slu" and "adapter_rank" in more else more
         options = TINY[recipe] | more | {"train": mixed, "batch_size": 4, "max_steps": 7, "evaluate_every": 3}
         options |= {"dev": mixed} if recipe != "slu" else {}
         unbroken = train(recipe, tmp_path / "unbroken", **options)
@@ -301,7 +304,8 @@ class TestSettings:
             (["nlu", "--init", HUBERT["init"]], 1, "is not a T5"),
             (["ctc", "--init", TINY["nlu"]["init"]], 1, "has no speech encoder"),
             (["contrastive", "--init", HUBERT["init"]], 2, "needs a Conformer"),
-            (["slu", "--cache", "--speeds", "0.9"], 2, "--cache encodes each clip once"),
+            (["slu", "--adapter-rank=2", "--freeze=none"], 2, "takes no --decoder-options or --freeze"),
+            (["slu", "--adapter-rank=2", "--init", HUBERT["init"]], 2, "needs a decoder with its tokenizer"),
             (["langid", "--init=new-conformer-tiny"], 1, "has only 'fr'"),
         ],
     )

@@ -82,6 +82,11 @@ class TestMemorising:
         self.learn("slu", two, "--max-steps=150", "--learning-rate=1e-2", "--dropout=0", *options)
         self.assert_understood(zoo("understand", two, "--model=out", "--format=jsonl"))
 
+    def test_slu_that_writes_the_words_first(self, zoo, two):
+        self.learn("slu", two, "--max-steps=200", "--learning-rate=1e-2", "--dropout=0", "--cache", "--transcribe")
+        self.assert_understood(output := zoo("understand", two, "--model=out", "--format=jsonl"))
+        assert [row["text"] for row in json_lines(output.out)] == [row["text"] for row in ROWS]
+
     def test_langid(self, zoo, two):
         self.learn("langid", two, "--max-steps=60")
         rows = json_lines(zoo("identify", two, "--model=out", "--format=jsonl").out)
@@ -268,6 +273,83 @@ class TestSLU:
         write_lines(rows := tmp_path / "m.jsonl", {"audio_filepath": A, "intent": "Stop"})
         train("slu", tmp_path / "out", **TINY["slu"], train=rows, max_steps=1)
         assert library.SLU.load(tmp_path / "out")(A).intent == "Stop"
+
+
+class TestAdapterOnWhisper:
+    @pytest.fixture
+    def learner(self, on_whisper, mixed, tmp_path):
+        learner, _, _ = built("slu", tmp_path, **on_whisper, train=mixed, mask_share=0)
+        for weight in learner.adapter.parameters():
+            torch.nn.init.normal_(weight, std=0.05)
+        learner.eval().save(tmp_path / "adapter")
+        return learner
+
+    def test_it_starts_as_whisper_with_a_little_silence(self, on_whisper, mixed, tmp_path):
+        learner, _, _ = built("slu", tmp_path, **on_whisper, train=mixed)
+        whisper, clip, ids = library.load(on_whisper["init"]), torch.randn(1, 8000), torch.tensor([[5, 9, 7]])
+        expected = whisper.output(whisper.decoder(ids, *whisper.encode(clip, None, starting.WHISPER_TAIL)))
+        assert_close(learner.eval().model(clip, ids), expected)
+
+    def test_merged_equals_hooked_and_converts_to_a_whole_model(self, learner, tmp_path):
+        library.convert(tmp_path / "adapter", tmp_path / "whole")
+        clip, ids = torch.randn(1, 8000), torch.tensor([[5, 9, 7]])
+        for name in ("adapter", "whole"):
+            model = library.load(tmp_path / name)
+            assert_close(model(clip, ids), learner.model(clip, ids))
+            assert model.output.weight is model.decoder.embedding.weight
+            assert (model.tokenizer, model.tagging) == (learner.model.tokenizer, learner.model.tagging)
+
+    def test_too_few_positions(self, on_whisper, mixed, tmp_path):
+        with pytest.raises(library.OptionError, match="has too few positions"):
+            built("slu", tmp_path, **on_whisper | {"init": ENCODERS["whisper"]}, train=mixed)
+
+    def test_a_damaged_tokenizer_is_named(self, learner, tmp_path):
+        edit_json(tmp_path / "adapter/pieces.json", special=[])
+        with pytest.raises(library.CheckpointError, match=r"pieces\.json: is damaged"):
+            library.load(tmp_path / "adapter")
+
+    @pytest.mark.parametrize("rank", [0, 2])
+    def test_it_can_be_trained_further(self, learner, mixed, tmp_path, rank):
+        options = {"init": tmp_path / "adapter", "adapter_rank": rank, "learning_rate": 0, "device": "cpu"}
+        train("slu", tmp_path / "further", **options, train=mixed, max_steps=1)
+        assert_same_weights(tmp_path / "further", tmp_path / "adapter")
+        assert library.load(tmp_path / "further").tagging.transcribes
+
+    def test_a_row_with_no_text_is_named(self, learner, tmp_path):
+        write_lines(rows := tmp_path / "m.jsonl", {"audio_filepath": A, "intent": "stop"})
+        options = {"init": tmp_path / "adapter", "train": rows, "max_steps": 1, "device": "cpu"}
+        with pytest.raises(library.ManifestError, match="--no-transcribe"):
+            train("slu", tmp_path / "with", **options)
+        train("slu", tmp_path / "without", **options, transcribe=False)
+        assert not library.load(tmp_path / "without").tagging.transcribes
+
+
+class TestShortCuts:
+    """Against the plain formula."""
+
+    def test_the_tagger_skips_padding_and_mostly_unused_pieces(self, mixed, tmp_path):
+        learner, _, loader = built("nlu", tmp_path, train=mixed, dropout=0)
+        (batch,), model = loader[1, [np.arange(4)]], learner.model
+        losses = torch.zeros(2)
+        for words, tags, intent in batch.targets:
+            pair = model.tagging.example(words.split(), tags.split(), intent)
+            source, target = (torch.tensor([*model.tokenizer.encode(text), 1]) for text in pair)
+            logits = model(source[None], F.pad(target[:-1], (1, 0))[None])[0]
+            unused = ~torch.isin(torch.arange(logits.shape[1]), learner.label_pieces)
+            assert unused.any()
+            for place, scores in enumerate([logits, logits.masked_fill(unused, -torch.inf)]):
+                losses[place] += F.cross_entropy(scores, target, reduction="sum")
+        for learner.step, expected in zip((8, 9), losses, strict=True):
+            assert_close(learner(batch)["loss"], expected, 1e-3)
+
+    def test_a_frozen_layer_in_bfloat16(self):
+        layer, x, found = torch.nn.Linear(24, 40).requires_grad_(False), torch.randn(3, 5, 24, requires_grad=True), []
+        for change in (library.runtime.unpack, library.runtime.pack_for_training):
+            change(layer)
+            with torch.autocast("cpu", torch.bfloat16):
+                y = layer(x).float()
+            found.append([y, *torch.autograd.grad(y.square().mean(-1).sum(), x)])
+        assert_close(*found, 0.02)
 
 
 class TestLangID:

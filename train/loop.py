@@ -84,8 +84,8 @@ class Loop:
             self.named.add(problem)
         # With a seed for each step, no generator's state has to be saved.
         torch.manual_seed(np.random.default_rng([self.settings.seed, state.step, self.processes.rank]).integers(2**63))
-        self.recipe.progress, share = state.step / self.steps, rate_share(state.step, self.steps, self.settings)
-        sums, norm = self.optimizer.step(batches, share)
+        self.recipe.step, self.recipe.progress = state.step, state.step / self.steps
+        sums, norm = self.optimizer.step(batches, rate_share(state.step, self.steps, self.settings))
 
         if math.isfinite(norm):
             self.failures = 0

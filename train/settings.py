@@ -103,6 +103,7 @@ class NLUSettings(Settings):
     init: str = "google/flan-t5-small"
     learning_rate: float | None = option(None, "at its peak; by default 5e-4, or 3e-3 for an adapter")  # type: ignore[assignment]
     adapter_rank: int = option(0, "train a low-rank adapter in place of all weights", high=1024)
+    prefix: str | None = option(None, "what the model reads before each text; by default as in --init, or 'Annotate: '")
     word_rules: bool = option(True, "ignore case and punctuation, and split words at apostrophes and hyphens")
 
 
@@ -126,7 +127,9 @@ class SLUSettings(SpeechSettings):
     average: int = 5
     pieces: int = option(256, "the most in a new tokenizer, unless the text has more characters", low=8, high=64_000)
     decoder_options: dict[str, Any] = option({}, "changes to the decoder's config, such as '{depth: 2}'")  # noqa: RUF009
-    cache: bool = option(False, "freeze the encoder, and keep its outputs on disk while the run lasts")
+    adapter_rank: int = option(0, "keep the decoder of --init, a Whisper's too, and train an adapter on it", high=1024)
+    transcribe: bool | None = option(None, "write each row's text before its meaning; by default as --init does")
+    cache: bool = option(False, "freeze the encoder, and keep its output for one augmentation of each clip on disk")
 
 
 @dataclass(frozen=True, kw_only=True)

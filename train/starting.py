@@ -19,6 +19,8 @@ from .settings import Settings, SpeechSettings
 
 Encoder = Hubert | Conformer | WhisperEncoder
 
+WHISPER_TAIL = 25  # frames
+
 NEW: dict[str, tuple[Any, Any]] = {
     "new-conformer-tiny": (
         Conformer, replace(conformer.SMALL, subsampling_channels=32, depth=4, dim=144, inner_dim=576, kernel=15)
@@ -65,7 +67,7 @@ def rebuilt(module: Any, settings: Settings, changes: dict[str, Any]) -> Any:
 def on_encoder(head: Any, encoder: Encoder) -> Any:
     """A pretrained head, with a copy of its own weights, on the encoder that is to be trained."""
     del head.encoder
-    head.load_state_dict({name: tensor.clone() for name, tensor in head.state_dict().items()}, assign=True)
+    assign_weights(head, {name: tensor.clone() for name, tensor in stored_weights(head).items()})
     head.encoder = encoder
     return head
 
@@ -100,8 +102,9 @@ def _config(config: Any, settings: Settings, changes: dict[str, Any]) -> Any:
 
 
 def _for_training(kind: type, config: Any, settings: SpeechSettings) -> dict[str, Any]:
-    if kind is WhisperEncoder:
-        return {"silence": 0}  # a new head does not need every clip padded to 30 s
+    if kind is WhisperEncoder:  # no head needs every clip padded to 30 s, but Whisper's own looks for a little silence
+        keeps_decoder = config.silence and getattr(settings, "adapter_rank", 0)
+        return {"silence": 0, "tail": WHISPER_TAIL if keeps_decoder else config.tail}
     if kind is Hubert:  # which hides patches by itself. The usual two at least would hide much of a short command.
         with torch.device("meta"):
             span = max(round(settings.mask_seconds * config.sample_rate / hubert.FeatureExtractor(config).hop), 1)

@@ -30,6 +30,12 @@ def as_inference(forward: Callable[..., Any], *inputs: Any) -> Any:
         return forward(*inputs)
 
 
+def unpadded(real: Tensor, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """For a module that takes each position of [B, T, D] alone: just those that are `real`, and zeros for the rest."""
+    found = forward(x[real])
+    return found.new_zeros(*real.shape, found.shape[-1]).index_put_((real,), found)
+
+
 def recomputed(forward: Any, *inputs: Any) -> Tensor:
     """Keep just a layer's input, and run it again for the gradients (Chen et al., 2016)."""
     return checkpoint(

@@ -34,6 +34,10 @@ class BytePairTokenizer:
         """Of every piece and special token."""
         return {piece: token for token, piece in enumerate(self.pieces + self.special)}
 
+    @cached_property
+    def spellings(self) -> list[bytes]:
+        return list(map(self.spell, range(len(self))))
+
     def encode(self, text: str) -> list[int]:
         """Whisper's transcripts start with a space, so give one."""
         return [self.ids[piece] for run in _runs(text) for piece in self._merged(run)]

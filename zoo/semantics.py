@@ -13,9 +13,11 @@ _STRING = re.compile(r"""'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)\"""")
 _ESCAPE = re.compile(r"""\\(['"\\nrt]|x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})""")
 
 
-def flatten(scenario: str, action: str, slots: Iterable[tuple[str, str]]) -> str:
-    entities = [{"type": kind, "filler": value} for kind, value in slots]
-    return str({"scenario": scenario, "action": action, "entities": entities})
+def flatten(scenario: str, action: str, slots: Iterable[tuple[str, str]], words: str | None = None) -> str:
+    """After `words`, each filler starts with a space, so that it repeats their tokens."""
+    before, space = ("", "") if words is None else (f" {words} ", " ")
+    entities = [{"type": kind, "filler": space + value} for kind, value in slots]
+    return before + str({"scenario": scenario, "action": action, "entities": entities})
 
 
 def intent(scenario: str, action: str) -> str:

@@ -27,6 +27,7 @@ class Tagging:
     prefix: str = "Annotate: "
     slots: tuple[str, ...] = ()  # the tags other than OUTSIDE
     intents: tuple[str, ...] = ()
+    transcribes: bool = False  # an end-to-end model writes the words that it hears before their meaning
 
     lowercase: bool = False
     strip_punctuation: bool = False  # from both ends of a word

@@ -23,6 +23,8 @@ from ..folder import RunFolder
 from ..settings import Settings
 from ..wrapping import as_inference, recomputed, wrapped
 
+WHOLE_OUTPUT_EVERY = 8  # steps
+
 Sums = dict[str, Tensor]
 """Over a batch: `loss`, the `count` that it is to be divided by, and any other figure to report as such a mean."""
 
@@ -41,7 +43,7 @@ class Recipe(nn.Module):
         super().__init__()
         self.settings = settings
         self.frozen: list[nn.Module] = []
-        self.progress = 0.0  # the share of the run that is done
+        self.step, self.progress = 0, 0.0  # the share of the run that is done
         self.notes: dict[str, str] = {}  # what `build` made and might not make alike again; a resumed run gets it back
 
     def examples(self, record: Record) -> Iterable[Example | ZooError]:
@@ -100,6 +102,16 @@ class Recipe(nn.Module):
 
     def loss(self, batch: Batch) -> Sums:
         raise NotImplementedError
+
+    def loss_among(self, pieces: Tensor, output: nn.Linear, states: Tensor, targets: Tensor) -> Sums:
+        """`token_loss(output(states), targets)`, over just the `pieces` of a large vocabulary that targets use.
+
+        Seeing the others now and then keeps them unlikely.
+        """
+        pieces = pieces.to(states.device)
+        if self.step % WHOLE_OUTPUT_EVERY == 0 or output.bias is not None or not torch.isin(targets, pieces).all():
+            return token_loss(output(states), targets)
+        return token_loss(F.linear(states, output.weight[pieces]), torch.searchsorted(pieces, targets))
 
     def predict(self, corpus: Corpus) -> list[Any]:
         """For each example, what `score` needs. It comes from the same task that users call."""

@@ -1,16 +1,18 @@
 """Text to intent and slots, with a T5 that writes a tag for each word and then the intent (FitzGerald et al., 2022)."""
 
-import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import numpy as np
+import torch
+from torch import Tensor, nn
 
 import zoo
-from zoo.checkpoint import format
-from zoo.checkpoint.adapter import Adapter
+from zoo.decoding.tags import LabelGrammar
 from zoo.errors import CheckpointError, ManifestError, OptionError, ZooError
 from zoo.layers import length_mask
 from zoo.models.t5 import T5
@@ -25,11 +27,12 @@ from ..data.batches import Batch, Plan
 from ..data.corpus import Corpus, Example
 from ..low_rank import LowRank
 from ..settings import NLUSettings
+from ..wrapping import unpadded, wrapped
 from . import meanings
-from .base import Recipe, Sums, padded, paired, token_loss
+from .base import Recipe, Sums, padded, paired
 
 RULES: dict[str, Any] = {"lowercase": True, "strip_punctuation": True, "split_after": "'", "split_at": "-"}
-WORDS_PER_EXAMPLE = 40  # with longer texts than this, a pass takes fewer of them
+TOKENS_PER_EXAMPLE = 160  # with longer texts than this, a pass takes fewer of them
 MAX_CHARACTERS = 20 * MAX_WORDS
 
 
@@ -45,8 +48,10 @@ class NLURecipe(Recipe):
         self.model = starting.rebuilt(source, settings, {})
         self.model.tokenizer = self.tokenizer = source.tokenizer
         rules = RULES if settings.word_rules else {name: getattr(Tagging(), name) for name in RULES}
-        self.model.tagging = replace(source.tagging, **rules)
-        self.adapter = LowRank(self.model, settings.adapter_rank) if settings.adapter_rank else None
+        prefix = source.tagging.prefix if settings.prefix is None else settings.prefix
+        self.model.tagging = replace(source.tagging, prefix=prefix, **rules)
+        rank = settings.adapter_rank
+        self.adapter = LowRank(self.model, ("encoder", "decoder"), rank) if rank else None
 
     def examples(self, record: Record) -> Iterable[Example | ZooError]:
         found, intent = meanings.labelled(record)
@@ -66,13 +71,17 @@ class NLURecipe(Recipe):
         targets = ((intent, tags.split()) for _, tags, intent in (example.target for example in corpus))
         self.model.tagging = meanings.with_labels(self.model.tagging, targets)
         try:
-            zoo.NLU(self.model)
+            grammar = LabelGrammar(self.model.tagging, self.tokenizer, self.model.config.end_id)
         except ZooError as error:
             raise OptionError(f"{self.settings.init}: {error}; rename it, or start from mt5-base") from error
+        self.label_pieces = torch.from_numpy(grammar.among)
 
     def plan(self, corpus: Corpus, processes: int) -> Plan:
         plan = super().plan(corpus, processes)
-        return replace(plan, budget=WORDS_PER_EXAMPLE * plan.size)
+        # Sorted by words, two languages would leave a third of each batch to padding.
+        rows = (" ".join(example.target) for example in corpus)
+        tokens = np.fromiter((len(self.tokenizer.encode(row)) for row in rows), float)
+        return replace(plan, lengths=tokens, budget=TOKENS_PER_EXAMPLE * plan.size)
 
     def learning_rates(self) -> dict[nn.Parameter, float]:
         usual, chosen = 5e-4 if self.adapter is None else 3e-3, self.settings.learning_rate
@@ -83,9 +92,15 @@ class NLURecipe(Recipe):
         pairs = [model.tagging.example(words.split(), tags.split(), intent) for words, tags, intent in batch.targets]
         source, lengths = padded([[*self.tokenizer.encode(text), config.end_id] for text, _ in pairs], device)
         ids, counts = padded([[config.start_id, *self.tokenizer.encode(y), config.end_id] for _, y in pairs], device)
-        states = model.decode(ids[:, :-1], *model.encode(source, lengths))  # [B, T, D]
-        real = length_mask(counts - 1, states.shape[1])  # the output layer is the largest, so it is spared the padding
-        return token_loss(model.output(states[real]), ids[:, 1:][real])
+        read, real = length_mask(lengths, source.shape[1]), length_mask(counts - 1, ids.shape[1] - 1)
+        with self._unpadded(model.encoder, read), self._unpadded(model.decoder, real):
+            states = model.decode(ids[:, :-1], *model.encode(source, lengths))  # [B, T, D]
+        return self.loss_among(self.label_pieces, model.output, states[real], ids[:, 1:][real])
+
+    def _unpadded(self, stack: Any, real: Tensor) -> AbstractContextManager[None]:
+        """A recomputed layer runs again after the pass, when it would no longer be wrapped."""
+        layers = stack.layers if real.is_cpu and not self.settings.recompute else ()
+        return wrapped((layer.feed_forward for layer in layers), partial(unpadded, real))
 
     def predict(self, corpus: Corpus) -> list[tuple[Meaning, Meaning]]:
         found = zoo.NLU(self.model).each(example.target[0] for example in corpus)
@@ -100,9 +115,7 @@ class NLURecipe(Recipe):
     def save(self, folder: Path) -> None:
         if self.adapter is None:
             return super().save(folder)
-        path = os.path.expanduser(self.settings.init)
-        base = os.path.abspath(path) if os.path.exists(path) else self.settings.init
-        format.write(self.model, folder, Adapter(base, self.adapter.tensors()))
+        self.adapter.save(self.model, folder, self.settings)
 
 
 def _tagged(words: list[str], meaning: Meaning, annotated: str | None) -> tuple[list[str], Sequence[str]]:

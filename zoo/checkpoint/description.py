@@ -87,6 +87,7 @@ def _current_config(part: Any) -> Any:
             part.config,
             depth=len(part.decoder.layers),
             vocabulary_size=getattr(part.output, "out_features", part.config.vocabulary_size),
+            tied=tied_embedding(part) is not None,
         )
     if isinstance(part, T5):
         return replace(

@@ -67,11 +67,10 @@ def read(folder: Path, load_base: LoadBase | None = None, *, mapped: bool = Fals
             "build that model and call zoo.load(folder, into=model)"
         )
     model = build(config, attributes, folder / CONFIG)
-    tensors = _weights_for(model, tensors, config, load_base, folder)
     if not mapped:
         for name in tensors:
             tensors[name] = tensors[name].clone()
-    assign_weights(model, tensors)
+    assign_weights(model, _weights_for(model, tensors, config, load_base, folder))
     vars(model).update(attributes)
     return model
 
@@ -119,7 +118,7 @@ def _read_files(folder: Path) -> tuple[dict[str, Any], dict[str, Any], dict[str,
     elif file == PIECES:
         attributes["tokenizer"] = make_config(BytePairTokenizer, table, folder / file) if table else None
     if "tokenizer" in config:
-        attributes["tokenizer"] = _read_tokenizer(folder / TOKENIZER, config["tokenizer"])
+        attributes["tokenizer"] = _read_tokenizer(folder, config["tokenizer"])
     return config, attributes, tensors
 
 
@@ -127,9 +126,12 @@ def _version(config: dict[str, Any]) -> int:
     return ADAPTER_VERSION if "base" in config else VERSION
 
 
-def _read_tokenizer(path: Path, settings: dict[str, Any]) -> Tokenizer:
+def _read_tokenizer(folder: Path, settings: dict[str, Any]) -> Tokenizer | BytePairTokenizer:
+    path = folder / (PIECES if settings.get("byte_pairs") else TOKENIZER)
     if _digest(model := read_bytes(path)) != settings.get("digest"):
         raise CheckpointError(f"{path}: is damaged, or comes from another model than {CONFIG}")
+    if path.name == PIECES:
+        return make_config(BytePairTokenizer, read_json(path), path)
     return make_tokenizer(model, settings, path)
 
 
@@ -166,11 +168,13 @@ def _small_files(model: nn.Module, folder: Path, more: dict[str, Any]) -> tuple[
     if isinstance(model, Classifier):
         tables[LABELS] = {"labels": make_labels(model.labels, folder)}
     if isinstance(model, Whisper):
-        tokenizer = model.tokenizer
-        tables[PIECES] = {} if tokenizer is None else {"pieces": tokenizer.pieces, "special": tokenizer.special}
+        tables[PIECES] = {} if model.tokenizer is None else _pieces(model.tokenizer)
     if isinstance(model, T5 | Seq2Seq):
         tables[TAGGING] = asdict(model.tagging)
-        if model.tokenizer is not None:
+        if isinstance(model.tokenizer, BytePairTokenizer):
+            binary[PIECES] = json.dumps(_pieces(model.tokenizer), ensure_ascii=False).encode()
+            tables[CONFIG]["tokenizer"] = {"digest": _digest(binary[PIECES]), "byte_pairs": True}
+        elif model.tokenizer is not None:
             binary[TOKENIZER] = model.tokenizer.model
             tables[CONFIG]["tokenizer"] = {
                 "digest": _digest(model.tokenizer.model),
@@ -180,6 +184,10 @@ def _small_files(model: nn.Module, folder: Path, more: dict[str, Any]) -> tuple[
     stamp = {"stamp": _digest(json.dumps(tables).encode())}
     texts = {name: json.dumps(table | stamp, indent=2, ensure_ascii=False) + "\n" for name, table in tables.items()}
     return {name: text.encode() for name, text in texts.items()} | binary, stamp
+
+
+def _pieces(tokenizer: BytePairTokenizer) -> dict[str, Any]:
+    return {"pieces": tokenizer.pieces, "special": tokenizer.special}
 
 
 def _digest(content: bytes) -> str:

@@ -49,8 +49,6 @@ def load_understanding(model: str | None, args: Namespace) -> Cascade | SLU:
         if args.langid or language_options(args):
             raise OptionError("an end-to-end model takes no --language, --languages or --langid")
         return load(SLU, model, args)
-    if args.nlu is None:
-        raise OptionError("there is no default model for intent and slots; give --nlu, or an end-to-end --model")
     return load_cascade(args)
 
 
@@ -100,7 +98,7 @@ def _texts(arguments: Iterable[str]) -> Iterator[tuple[str, str]]:
 
 
 def _annotation_fields(annotation: Annotation | Semantics) -> dict[str, Any]:
-    optional = ("truncated", "words", "language")
+    optional = ("truncated", "words", "language", *["text"] * isinstance(annotation, Semantics))
     return {name: value for name, value in asdict(annotation).items() if value or name not in optional}
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..byte_pairs import BytePairTokenizer
 from ..errors import OptionError, ZooError
 from ..semantics import flatten
 from ..tagging import Tagging
@@ -25,8 +26,11 @@ class _Automaton:
 
     def __init__(self, tagging: Tagging) -> None:
         self.edges: list[dict[int, int]] = [{}]
-        start = self.text(0, " {")
-        self.edges[0][ord("{")] = start  # the first piece may have no space
+        if tagging.transcribes:
+            start = self.text(self.spaced_run(0, FILLER_BYTES.replace(b"{", b"")), "{")
+        else:
+            start = self.text(0, " {")
+            self.edges[0][ord("{")] = start  # the first piece may have no space
 
         scenario, action_closed = self.text(start, "'scenario': '"), self.new()
         actions = defaultdict(list)
@@ -45,8 +49,8 @@ class _Automaton:
             filler = self.comma(kind_closed, " 'filler': ")
             for quote in "'\"":  # a filler with an apostrophe stands in double quotes
                 inside = FILLER_BYTES.replace(quote.encode(), b"")
-                opened = self.text(filler, quote)
-                self.text(self.run(opened, inside), quote, filler_closed)
+                opened, run = self.text(filler, quote), self.spaced_run if tagging.transcribes else self.run
+                self.text(run(opened, inside), quote, filler_closed)
             entity_closed = self.text(filler_closed, "}")
             self.comma(entity_closed, " {", entity)
             self.text(entity_closed, "]", list_closed)
@@ -75,6 +79,9 @@ class _Automaton:
         self.edges[inside].update(dict.fromkeys(letters, inside))
         return inside
 
+    def spaced_run(self, state: int, letters: bytes) -> int:
+        return self.run(self.text(state, " "), letters)
+
     def label(self, state: int, labels: Sequence[str], end: int) -> int:
         """One of the labels, or any if there are none, and its closing quote."""
         for label in labels:
@@ -92,17 +99,19 @@ class _Automaton:
 class EntityGrammar:
     """A scenario, an action and any number of entities, with known labels where the model has a label set."""
 
-    def __init__(self, tagging: Tagging, tokenizer: Tokenizer, end: int) -> None:
+    def __init__(self, tagging: Tagging, tokenizer: Tokenizer | BytePairTokenizer, end: int) -> None:
         if bad := [label for label in (*tagging.intents, *tagging.slots) if set(label) & set("'\\|")]:
             raise ZooError(f"the label {bad[0]!r} has a quote, backslash or bar")
-        automaton, by_first = _Automaton(tagging), defaultdict(list)
+        automaton, by_start = _Automaton(tagging), defaultdict(list)
         for token, piece in enumerate(tokenizer.spellings):
             if piece and token != end:
-                by_first[piece[0]].append((token, piece))
+                by_start[tuple(piece[:2])].append((token, piece))
 
         self.moves: list[dict[int, int]] = []  # for each state, from a token to the next state
         for state, edges in enumerate(automaton.edges):
-            walks = ((token, automaton.walk(state, piece)) for byte in edges for token, piece in by_first[byte])
+            pairs = ((first, second) for first, after in edges.items() for second in automaton.edges[after])
+            pieces = (found for start in (*zip(edges), *pairs) for found in by_start.get(start, ()))
+            walks = ((token, automaton.walk(state, piece)) for token, piece in pieces)
             self.moves.append({token: after for token, after in sorted(walks) if after is not None})
         self.moves[automaton.final] = {end: automaton.new()}
         self.moves.append({})
@@ -137,19 +146,25 @@ class EntityGrammar:
                     queue.append(state)
         return needed
 
-    def _usual_pieces(self, automaton: _Automaton, tagging: Tagging, tokenizer: Tokenizer) -> dict[int, int]:
+    def _usual_pieces(
+        self, automaton: _Automaton, tagging: Tagging, tokenizer: Tokenizer | BytePairTokenizer
+    ) -> dict[int, int]:
         """The tokenizer's own next piece, in the states where the format leaves no choice of letter."""
         usual: dict[int, int] = {}
         intents, slots = tagging.intents or ("a_a",), tagging.slots or (() if tagging.intents else ("a",))
-        examples = [flatten(*intent.partition("_")[::2], []) for intent in intents]
-        examples += [flatten(*intents[0].partition("_")[::2], [(slot, "a")] * 2) for slot in slots]
+        words = "a" if tagging.transcribes else None
+        examples = [flatten(*intent.partition("_")[::2], [], words) for intent in intents]
+        examples += [flatten(*intents[0].partition("_")[::2], [(slot, "a")] * 2, words) for slot in slots]
         for example in (text.replace(",", separator) for separator in ",|" for text in examples):
             state = 0
             for token in tokenizer.encode(example):
                 if token not in self.moves[state]:
                     break
                 letters = automaton.edges[state].keys()
-                if state == 0 or len(letters) == 1 or letters == set(b",|"):
+                starts_words = (
+                    tagging.transcribes and list(letters) == [ord(" ")] and tokenizer.spellings[token] == b" a"
+                )
+                if not starts_words and (state == 0 or len(letters) == 1 or letters == set(b",|")):
                     usual.setdefault(state, token)
                 state = self.moves[state][token]
         return usual

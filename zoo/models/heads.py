@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..byte_pairs import BytePairTokenizer
 from ..layers import centre, check_choices, length_mask
 from ..tagging import Tagging
 from ..tokenizer import Tokenizer
@@ -110,14 +111,18 @@ class Classifier(nn.Module):
 class Seq2Seq(nn.Module):
     """A Transformer decoder that writes what it hears as tokens, such as an intent and its slots."""
 
-    def __init__(self, encoder: SpeechEncoder, config: TransformerConfig, tokenizer: Tokenizer | None = None) -> None:
+    def __init__(
+        self, encoder: SpeechEncoder, config: TransformerConfig, tokenizer: Tokenizer | BytePairTokenizer | None = None
+    ) -> None:
         super().__init__()
         self.config = config
         self.tokenizer, self.tagging = tokenizer, Tagging()  # for the tasks; they are saved with the weights
         self.encoder = encoder
         self.bridge = nn.Identity() if encoder.dim == config.dim else nn.Linear(encoder.dim, config.dim)
         self.decoder = TransformerDecoder(config)
-        self.output = nn.Linear(config.dim, config.vocabulary_size)
+        self.output = nn.Linear(config.dim, config.vocabulary_size, bias=not config.tied)
+        if config.tied:
+            self.output.weight = self.decoder.embedding.weight
 
     def forward(self, waveform: Tensor, target: Tensor, lengths: Tensor | None = None) -> Tensor:
         """Samples [B, N] with their lengths [B], and target ids [B, T] from `start_id` on -> logits [B, T, V]."""

@@ -29,6 +29,7 @@ class TransformerConfig:
     search_limit: int = 512  # where a search stops unless told otherwise
     learned_positions: bool = False  # or else sinusoids
     embedding_norm: bool = True
+    tied: bool = False  # a head's output layer is the embedding, and has no bias
 
     depth: int = 3
     dim: int = 512

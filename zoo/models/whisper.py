@@ -33,6 +33,7 @@ class WhisperConfig:
     max_frames: int = 1500  # 30 s
     # Frames of silence after a clip, as far as they fit. Whisper was trained with all; a new head needs none.
     silence: int = 1500
+    tail: int = 0  # frames of silence before those, which count as part of the clip
 
     encoder_depth: int = 6
     decoder_depth: int = 6
@@ -138,9 +139,10 @@ class WhisperEncoder(nn.Module):
         chosen, lengths = checked_layers(layers, len(self.layers)), checked_lengths(waveform, lengths)
         if (samples := waveform.shape[1]) > self.max_samples:
             raise ValueError(f"this encoder takes up to {self.max_samples} samples, not {samples}")
-        frames = (lengths + self.hop - 1) // self.hop
+        tail, most = self.config.tail, self.config.max_frames
+        frames = ((lengths + self.hop - 1) // self.hop + tail).clamp(max=most)
         heard = self.with_silence(frames, silence)
-        size = min(math.ceil(samples / self.hop) + self._silence(silence), self.config.max_frames) or 1
+        size = min(math.ceil(samples / self.hop) + tail + self._silence(silence), most) or 1
 
         # One frame to spare, where it fits, keeps the spectrogram's mirrored edge from a clip that ends near it.
         waveform = waveform.masked_fill(~length_mask(lengths, samples), 0)

@@ -13,6 +13,8 @@ ACTIVATIONS: dict[type, tuple[str, str]] = {nn.GELU: ("gelu", "none"), nn.ReLU: 
 # Without AVX-512, oneDNN is no faster than the MKL in torch's fused attention, and its GELU is slower than torch's.
 WIDE = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
+BFLOAT16 = WIDE and torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
 
 def available() -> bool:
     return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")

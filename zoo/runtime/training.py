@@ -1,5 +1,6 @@
 """Twins for training on the CPU. They differ from the originals by rounding, and in which elements they drop."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -32,10 +33,38 @@ class _Product(torch.autograd.Function):
 
 class TrainedLinear(Twin, nn.Linear):
     def applies(self, x: Tensor) -> bool:
-        return x.is_cpu and x.dtype == torch.float32 and x.numel() > 0 and not torch.is_autocast_enabled("cpu")
+        if not x.is_cpu or not x.numel():
+            return False
+        if torch.is_autocast_enabled("cpu"):
+            frozen = not any(weight.requires_grad for weight in self.parameters())
+            return frozen and onednn.BFLOAT16 and torch.get_autocast_dtype("cpu") == torch.bfloat16
+        return x.dtype == torch.float32
 
     def infer(self, x: Tensor) -> Tensor:
-        return _Product.apply(x, self.weight, self.bias)
+        if not torch.is_autocast_enabled("cpu"):
+            return _Product.apply(x, self.weight, self.bias)
+        return _FrozenProduct.apply(x.bfloat16(), *self.in_bfloat16)
+
+    @cached_property
+    def in_bfloat16(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Under an adapter, autocast would round and lay out the same weight twice in every step."""
+        weight = self.weight.bfloat16()
+        return onednn.pack(weight), onednn.pack(weight.T), None if self.bias is None else self.bias.bfloat16()
+
+    def release(self) -> None:
+        vars(self).pop("in_bfloat16", None)
+        super().release()
+
+
+class _FrozenProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, forth: Tensor, back: Tensor, bias: Tensor | None) -> Tensor:
+        context.back = back
+        return onednn.linear(x, forth, bias)
+
+    @staticmethod
+    def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return onednn.linear(grad, context.back), None, None, None
 
 
 def dropout(x: Tensor, rate: float) -> Tensor:
@@ -57,10 +86,10 @@ class QuickDropout(Twin, nn.Dropout):
 
 
 class QuickDotProduct(Twin, DotProduct):
-    """With dropout, torch has no fused attention for the CPU either."""
+    """With dropout, torch has no fused attention for the CPU either, and in 16 bits its backward pass is slow."""
 
     def applies(self, x: Tensor) -> bool:
-        return self.training and x.is_cpu and self.dropout > 0
+        return self.training and x.is_cpu and (self.dropout > 0 or torch.is_autocast_enabled("cpu"))
 
     def infer(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
         scores = (query * self.scale_for(query) @ key.mT).float()

@@ -17,9 +17,11 @@ from ..decoding.entities import EntityGrammar
 from ..decoding.search import Hypothesis, Options, Request, search
 from ..errors import AudioError, CheckpointError, OptionError, ZooError
 from ..models.heads import Seq2Seq
+from ..tokenizer import Tokenizer
 from .nlu import RESCUE_BEAM, Slot
 from .task import SpeechTask, is_audible, load_model
 
+DEFAULT_MODEL = "slu-en"
 MAX_SECONDS = 60  # of one command
 
 
@@ -34,10 +36,12 @@ class Semantics:
     action: str | None = None
     truncated: bool = False
     """The length limit cut the output short, or made the grammar close it."""
+    text: str | None = None
+    """The words, from a model that writes them before their meaning."""
 
 
 class SLU(SpeechTask[Semantics]):
-    """`SLU.load("model.nemo")("command.wav").intent`."""
+    """`SLU.load()("command.wav").intent`."""
 
     model: Seq2Seq
     windowing = Windowing(whole=MAX_SECONDS, longer="refuse")
@@ -61,7 +65,8 @@ class SLU(SpeechTask[Semantics]):
         device: str | torch.device = "auto",
         precision: str = "float32",
     ) -> "SLU":
-        """Load a catalog name, Hub id, folder or .nemo file, and pack it for inference."""
+        """Load the default model, or a catalog name, Hub id, folder or .nemo file, and pack it for inference."""
+        model = DEFAULT_MODEL if model is None else model
         loaded = load_model(model, Seq2Seq, "end-to-end SLU", device, precision)
         if loaded.tokenizer is None:
             raise CheckpointError(f"{model}: was saved without its tokenizer")
@@ -113,8 +118,8 @@ class SLU(SpeechTask[Semantics]):
             return self.model.output(self.model.decoder(*inputs))
 
         ends = {self.model.config.end_id}
-        if options.beam > 1:  # NeMo's beam search also stops at padding
-            ends.add(self._pieces().pad_id())
+        if options.beam > 1 and isinstance(self.model.tokenizer, Tokenizer):  # NeMo's also stops at padding
+            ends.add(self.model.tokenizer.processor.pad_id())
         best: list[Hypothesis | None] = [Hypothesis((), 0.0, truncated=False)] * len(waveform)
         rows = is_audible(waveform, lengths, self.sample_rate).nonzero()[:, 0].tolist()
         memory, mask = self.model.encode(waveform, lengths)
@@ -131,11 +136,16 @@ class SLU(SpeechTask[Semantics]):
             return Semantics()
         if best.truncated:
             logging.getLogger(__name__).warning("%s: the output reached the length limit", name)
-        raw = self._pieces().DecodeIds([token for token in best.ids if token < len(self._pieces())])
-        scenario, action, pairs = semantics.parse(raw)
+        raw = self._decoded(best.ids)
+        words = raw.partition("{")[0] if self.model.tagging.transcribes else ""
+        scenario, action, pairs = semantics.parse(raw.removeprefix(words))
         slots = tuple(Slot(kind, value.strip()) for kind, value in pairs)
-        return Semantics(semantics.intent(scenario, action), slots, raw, scenario, action, best.truncated)
+        intent = semantics.intent(scenario, action)
+        return Semantics(intent, slots, raw, scenario, action, best.truncated, words.strip() or None)
 
-    def _pieces(self) -> Any:
-        assert self.model.tokenizer is not None
-        return self.model.tokenizer.processor
+    def _decoded(self, ids: tuple[int, ...]) -> str:
+        tokenizer = self.model.tokenizer
+        assert tokenizer is not None
+        if not isinstance(tokenizer, Tokenizer):
+            return tokenizer.decode(ids).strip()
+        return tokenizer.processor.DecodeIds([token for token in ids if token < len(tokenizer.processor)])
