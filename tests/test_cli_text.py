@@ -85,9 +85,7 @@ def test_generate(zoo):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["annotate", "x"], "no default model"),
         (["understand", "a.wav", MODEL, *CASCADE], "give either"),
-        (["understand", "a.wav"], "give --nlu"),
         (["generate", "x", MODEL, "--n-best=2"], "n_best"),
         (["evaluate", "asr", "m.jsonl", "--split=dev"], "--split does not apply to asr"),
     ],

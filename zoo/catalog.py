@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 from importlib import resources
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -16,8 +17,19 @@ class Entry:
 
 
 def entries() -> list[Entry]:
+    folder = _folder()
+    return [] if folder is None else [Entry(**entry) for entry in json.loads((folder / "catalog.json").read_bytes())]
+
+
+def shipped(name: str) -> Path | None:
+    """The folder of a model that comes with the package."""
+    folder = _folder()
+    listed = any(entry.name == name for entry in entries())
+    return folder / name if folder is not None and listed and (folder / name).is_dir() else None
+
+
+def _folder() -> Path | None:
     try:
-        folder = resources.files("zoo_checkpoints")
+        return Path(str(resources.files("zoo_checkpoints")))
     except ModuleNotFoundError:  # a copy of this package in another project has no catalog
-        return []
-    return [Entry(**entry) for entry in json.loads((folder / "catalog.json").read_bytes())]
+        return None

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -79,8 +79,8 @@ class NLURecipe(Recipe):
     def plan(self, corpus: Corpus, processes: int) -> Plan:
         plan = super().plan(corpus, processes)
         # Sorted by words, two languages would leave a third of each batch to padding.
-        rows = (" ".join(example.target) for example in corpus)
-        tokens = np.fromiter((len(self.tokenizer.encode(row)) for row in rows), float)
+        count = cache(lambda word: len(self.tokenizer.encode(word)))
+        tokens = np.fromiter((sum(map(count, " ".join(example.target).split())) for example in corpus), float)
         return replace(plan, lengths=tokens, budget=TOKENS_PER_EXAMPLE * plan.size)
 
     def learning_rates(self) -> dict[nn.Parameter, float]:

@@ -114,6 +114,8 @@ def _locate(model: str | os.PathLike[str]) -> Path | str:
     if os.path.isfile(path / format.CONFIG):
         return path
     if isinstance(model, str):
+        if shipped := catalog.shipped(name):
+            return shipped
         source = next((entry.source for entry in catalog.entries() if entry.name == name), name)
         looks_local = source == name and (os.path.exists(path) or name.endswith(".nemo"))
         if web.is_address(source) or (hub.is_hub_id(source) and not looks_local):

@@ -10,6 +10,7 @@ MODEL = "a catalog name, Hub id, folder or .nemo file"
 ROUTED = "repeat it as CODE=MODEL for a model for each language"
 ASR_MODEL = f"{MODEL}; {ROUTED}; default: wav2vec2-base-960h for English and whisper-small for the rest"
 CTC_MODEL = f"with a CTC head: {MODEL}; default: facebook/wav2vec2-base-960h"
+NLU_MODEL = "a T5 that was trained to tag; default: nlu-en-fr"
 SEARCH_OPTIONS = ("lm", "lm_weight", "word_bonus", "hotwords", "hotword_weight")
 # The options of `zoo evaluate` that only some tasks have.
 TASK_OPTIONS = {
@@ -64,14 +65,14 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
     annotate = command("annotate", "find the intent and slots of a text")
     _texts(annotate)
-    _model(annotate, "a T5 that was trained to tag")
+    _model(annotate, NLU_MODEL)
     _tagging(annotate)
     _lines(annotate)
 
     understand = command("understand", "find the intent and slots of speech")
     _inputs(understand)
     _cascade(understand)
-    _model(understand, f"an end-to-end model, in place of the cascade: {MODEL}")
+    _model(understand, f"an end-to-end model, such as slu-en, in place of the cascade: {MODEL}")
     _tagging(understand)
     _lines(understand)
 
@@ -156,8 +157,11 @@ def _texts(parser: argparse.ArgumentParser) -> None:
 
 
 def _cascade(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--asr", action="append", metavar="MODEL", help=f"for speech to text: {ASR_MODEL}")
-    parser.add_argument("--nlu", action="append", metavar="MODEL", help=f"a T5 that was trained to tag; {ROUTED}")
+    default = "default: Whisper, for English and French; with --nlu or --langid, as for transcribe"
+    parser.add_argument(
+        "--asr", action="append", metavar="MODEL", help=f"for speech to text: {MODEL}; {ROUTED}; {default}"
+    )
+    parser.add_argument("--nlu", action="append", metavar="MODEL", help=f"{NLU_MODEL}; {ROUTED}")
     _routing(parser)
 
 

@@ -27,7 +27,9 @@ def load_asr(models: list[str] | None, args: Namespace, *, identified: bool = Fa
 
 
 def load_cascade(args: Namespace) -> Cascade:
-    taggers = _load_each(NLU, args.nlu, args)
+    if not (args.asr or args.nlu or args.langid):
+        return Cascade.load(device=args.device, precision=args.precision)
+    taggers = _load_each(NLU, args.nlu or [None], args)
     by_language = taggers.keys() != {OTHERS}
     return Cascade(load_asr(args.asr, args, identified=by_language), taggers if by_language else taggers[OTHERS])
 

@@ -4,10 +4,13 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import torch
+
 from ..audio import Audio, name_of
 from ..errors import InputError, TextError, ZooError
 from ..transcript import Transcript
 from .asr import ASR
+from .default_asr import CommandASR
 from .languages import OTHERS, chosen, find, primary
 from .nlu import NLU, Annotation
 from .router import Router
@@ -16,8 +19,9 @@ from .text_task import BATCH_SIZE, chunks
 
 
 class Cascade(AudioCalls[Annotation]):
-    """`Cascade(asr, nlu)("command.wav")` has the transcript's `.text` and `.words`, an `.intent` and timed `.slots`.
+    """`Cascade.load()("command.wav")` has the transcript's `.text` and `.words`, an `.intent` and timed `.slots`.
 
+    `Cascade(asr, nlu)` joins models of your choice.
     `nlu` may be a mapping, such as `{"en": english, "fr": french}`, from which the transcript's language chooses.
     """
 
@@ -29,6 +33,11 @@ class Cascade(AudioCalls[Annotation]):
             for code in nlu.keys() - {OTHERS}:
                 chosen([code], known)  # a mistyped code would never match
         self.asr, self.nlu = asr, nlu
+
+    @classmethod
+    def load(cls, *, device: str | torch.device = "auto", precision: str = "float32") -> "Cascade":
+        """The default models, for English and French commands."""
+        return cls(CommandASR(device, precision), NLU.load(device=device, precision=precision))
 
     def each(
         self,

@@ -1,8 +1,9 @@
-"""What `ASR.load()` gives when no model is named."""
+"""What `ASR.load()` and `Cascade.load()` listen with when no model is named."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from statistics import fmean
 from typing import Any
 
@@ -22,6 +23,7 @@ from .router import Router
 
 OTHER_LANGUAGES_MODEL = "openai/whisper-small"  # on French it makes half the errors of the Whisper that identifies
 ENGLISH_WORDS, ENGLISH_CONFIDENCE = 3, 0.9
+COMMAND_SILENCE = 300  # frames. On commands, 6 s is about as accurate as the usual 30, in a third of the time.
 
 
 class DefaultASR(ASR):
@@ -30,7 +32,7 @@ class DefaultASR(ASR):
     def __init__(self, device: str | torch.device, precision: str) -> None:
         super().__init__(ASR.load(checkpoint.DEFAULT_MODEL, device=device, precision=precision).model)
         self.identify = LangID.load(device=device, precision=precision)
-        self.others: ASR = _OnFirstUse(self.identify.model, device, precision)
+        self.others: ASR = _OnFirstUse(self.identify.model, partial(ASR.load, device=device, precision=precision))
         self.languages = self.identify.languages
 
     def each(self, inputs: Iterable[Audio], **options: Any) -> Iterator[Transcript | AudioError]:
@@ -50,17 +52,40 @@ class _EnglishFirst(Router):
         return super()._reconsider(spool, found, identify)
 
 
+class CommandASR(Router):
+    """Whisper, for short English or French speech. On commands it makes far fewer errors than wav2vec 2.0."""
+
+    def __init__(self, device: str | torch.device, precision: str) -> None:
+        def load(name: str) -> ASR:
+            asr: Any = ASR.load(name, device=device, precision=precision)
+            asr.model.encoder.config = replace(asr.model.encoder.config, silence=COMMAND_SILENCE)
+            return asr
+
+        english = load(langid.DEFAULT_MODEL)
+        super().__init__({"en": english, "fr": _OnFirstUse(english.model, load)}, LangID(english.model))
+
+    def _reconsider(
+        self, spool: Spool, found: Identification, identify: Callable[..., Any]
+    ) -> Identification | AudioError:
+        """A few words say little of their language, so only one that is certain is refused."""
+        again = super()._reconsider(spool, found, identify)
+        if isinstance(again, AudioError) or not self._is_unclear(again):
+            return again
+        likelier = next((code for code in again.probabilities if code in self.routes), None)
+        return again if likelier is None else Identification(likelier, {likelier: 1.0})
+
+
 class _OnFirstUse(ASR):
     """Stands in for the larger Whisper, which those who bring only English need never download."""
 
-    def __init__(self, smaller: nn.Module, device: str | torch.device, precision: str) -> None:
+    def __init__(self, smaller: nn.Module, load: Callable[[str], ASR]) -> None:
         super().__init__(smaller)
-        self.device, self.precision = device, precision
+        self._load = load
 
     @cached_property
     def loaded(self) -> ASR:
         try:
-            return ASR.load(OTHER_LANGUAGES_MODEL, device=self.device, precision=self.precision)
+            return self._load(OTHER_LANGUAGES_MODEL)
         except CheckpointError as error:
             logging.getLogger(__name__).warning("%s; using %s, which makes more errors", error, langid.DEFAULT_MODEL)
             return ASR(self.model)

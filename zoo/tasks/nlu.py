@@ -17,6 +17,7 @@ from ..tagging import OUTSIDE, Part, fitted, runs
 from ..transcript import Transcript, Word
 from .text_task import Job, TextTask, checked_text, load_t5, quoted
 
+DEFAULT_MODEL = "nlu-en-fr"
 MAX_WORDS = 500
 # A model that miscounts shows it only at the end, where forcing the count would cost the intent.
 RESCUE_BEAM = 4
@@ -54,7 +55,7 @@ class Annotation:
 
 
 class NLU(TextTask[Annotation]):
-    """`NLU.load(folder)("wake me at five am").intent`. It also takes a `Transcript`, and then times its slots."""
+    """`NLU.load()("wake me at five am").intent`. It also takes a `Transcript`, and then times its slots."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
@@ -69,7 +70,8 @@ class NLU(TextTask[Annotation]):
         device: str | torch.device = "auto",
         precision: str = "float32",
     ) -> "NLU":
-        """Load a catalog name, Hub id or folder, and pack it for inference."""
+        """Load the default model, or a catalog name, Hub id or folder, and pack it for inference."""
+        model = DEFAULT_MODEL if model is None else model
         loaded = load_t5(model, "tagging", device, precision)
         # With a label set, only a few rows of the output layer are read.
         runtime.pack(loaded, leave=[loaded.output] if loaded.tagging.intents else [])

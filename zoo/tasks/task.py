@@ -127,15 +127,13 @@ class SpeechTask(AudioCalls[Result]):
 
 
 def load_model(
-    name: str | os.PathLike[str] | None,
+    name: str | os.PathLike[str],
     kind: type[Model] | tuple[type[Model], ...],
     purpose: str,
     device: str | torch.device,
     precision: str,
 ) -> Model:
     """Load a model, and insist on the kind that a task needs."""
-    if name is None:
-        raise OptionError(f"there is no default model for {purpose}; name one")
     model = checkpoint.load(name, device=device, precision=precision)
     if not isinstance(model, kind):
         found = KINDS.get(type(model), "a speech encoder with no CTC head or any other")

@@ -135,7 +135,7 @@ def _encode(model: T5, sources: list[Tensor]) -> tuple[Tensor, Tensor]:
     return pad_sequence(memories, batch_first=True), length_mask(lengths, len(sources[0]))
 
 
-def load_t5(name: str | os.PathLike[str] | None, purpose: str, device: str | torch.device, precision: str) -> T5:
+def load_t5(name: str | os.PathLike[str], purpose: str, device: str | torch.device, precision: str) -> T5:
     model = load_model(name, T5, purpose, device, precision)
     if model.tokenizer is None:
         raise CheckpointError(f"{name}: has no spiece.model or tokenizer.json; save the tokenizer beside the model")

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from ..audio import pauses
 from ..decoding import timing
@@ -110,7 +111,8 @@ class WhisperReader:
     def _drafts(self, clips: list[Tensor], candidates: list[int]) -> Iterator[tuple[list[Heard] | None, bool]]:
         """Each clip's words, or None for NaN, and whether the decoder failed to stop by itself."""
         # A clip is 30 s to the encoder, so it gains nothing from a batch. The decoder does.
-        memory, mask = map(torch.cat, zip(*(self.model.encode(clip[None]) for clip in clips), strict=True))
+        encoded = zip(*(self.model.encode(clip[None]) for clip in clips), strict=True)
+        memory, mask = (pad_sequence([row[0] for row in rows], batch_first=True) for rows in encoded)
         opening = self.prompts.opening(memory, mask, cache := Cache())
         languages = [self.prompts.languages[candidates[best]] for best in opening.languages[:, candidates].argmax(1)]
         requests = [self._request(clip, language) for clip, language in zip(clips, languages, strict=True)]

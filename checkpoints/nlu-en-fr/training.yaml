@@ -1,0 +1,10 @@
+init: google/flan-t5-base
+adapter_rank: 16
+prefix: ""
+epochs: 3
+batch_size: 24
+learning_rate: 2.5e-3
+warmup: 0.02
+dropout: 0
+precision: bfloat16
+evaluate_every: 500
