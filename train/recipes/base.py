@@ -43,7 +43,8 @@ class Recipe(nn.Module):
         super().__init__()
         self.settings = settings
         self.frozen: list[nn.Module] = []
-        self.step, self.progress = 0, 0.0  # the share of the run that is done
+        self.step = 0
+        self.progress = 0.0  # the share of the run that is done
         self.notes: dict[str, str] = {}  # what `build` made and might not make alike again; a resumed run gets it back
 
     def examples(self, record: Record) -> Iterable[Example | ZooError]:

@@ -99,10 +99,8 @@ class SLURecipe(SpeechRecipe):
 
     def _new(self, corpus: Corpus) -> Seq2Seq:
         self.notes["tokenizer"] = self.notes.get("tokenizer") or base64.b64encode(self._pieces(corpus)).decode()
-        tokenizer, size = (
-            zoo.Tokenizer(base64.b64decode(self.notes["tokenizer"])),
-            max(DECODER.max_tokens, self.longest),
-        )
+        tokenizer = zoo.Tokenizer(base64.b64decode(self.notes["tokenizer"]))
+        size = max(DECODER.max_tokens, self.longest)
         fixed = {"vocabulary_size": len(tokenizer), "max_tokens": size, "search_limit": size}
         config = starting.changed(DECODER, self._dropout() | self.settings.decoder_options | fixed, "--decoder-options")
         return Seq2Seq(self.encoder, config, tokenizer)

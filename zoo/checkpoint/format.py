@@ -43,7 +43,7 @@ from .files import (
 )
 
 FORMAT, VERSION = "speech-zoo", 1
-ADAPTER_VERSION = 2  # whole models keep the first, so that older releases read them
+ADAPTER_VERSION = 2
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 VOCABULARY, LABELS, PIECES, TOKENIZER = "vocabulary.json", "labels.json", "pieces.json", "tokenizer.model"
 TOKEN_FILES = (VOCABULARY, LABELS, PIECES, TOKENIZER, TAGGING)

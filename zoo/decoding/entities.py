@@ -161,10 +161,8 @@ class EntityGrammar:
                 if token not in self.moves[state]:
                     break
                 letters = automaton.edges[state].keys()
-                starts_words = (
-                    tagging.transcribes and list(letters) == [ord(" ")] and tokenizer.spellings[token] == b" a"
-                )
-                if not starts_words and (state == 0 or len(letters) == 1 or letters == set(b",|")):
+                made_up = tokenizer.spellings[token] == b" a"  # only its space is forced
+                if not made_up and (state == 0 or len(letters) == 1 or letters == set(b",|")):
                     usual.setdefault(state, token)
                 state = self.moves[state][token]
         return usual
