@@ -55,6 +55,10 @@ class TestTagger:
         for result in cascade.nlu(texts):
             assert (result.intent, [slot.type for slot in result.slots]) == (intent, kinds)
 
+    @pytest.mark.parametrize(("time", "end"), [("5:30 a.m.", "!"), ("6p.m.", ""), ("7.30", "."), ("5 pm", ".")])
+    def test_only_an_abbreviation_keeps_its_full_stop(self, cascade, time, end):
+        assert cascade.nlu(f"Wake me up at {time}{end}").slots == (library.Slot("time", time),)
+
     def test_the_whole_output_layer_gives_labels_too(self, cascade):
         text = "what is the weather in london"
         assert cascade.nlu(text, unconstrained=True) == cascade.nlu(text, beam=3) == cascade.nlu(text)
@@ -85,14 +89,12 @@ class TestSpeech:
         assert json_lines(zoo("understand", WEATHER, "--format=jsonl").out)[0]["intent"] == "weather_query"
 
 
-@pytest.mark.parametrize(
-    ("probabilities", "language"),
-    [({"de": 0.94, "it": 0.05, "fr": 0.009, "en": 0.001}, "fr"), ({"de": 0.99, "fr": 0.009, "en": 0.001}, None)],
-)
-def test_a_command_is_refused_only_if_certainly_in_another_language(probabilities, language, monkeypatch):
+@pytest.mark.parametrize(("german", "seconds", "refused"), [(0.99, 3, True), (0.94, 3, False), (0.99, 1, False)])
+def test_a_command_is_refused_only_if_certainly_in_another_language(german, seconds, refused, monkeypatch):
     monkeypatch.setattr(default_asr.langid, "DEFAULT_MODEL", str(WHISPER / "checkpoint"))
     monkeypatch.setattr(default_asr, "OTHER_LANGUAGES_MODEL", str(WHISPER / "checkpoint"))
     asr = default_asr.CommandASR("cpu", "float32")
-    monkeypatch.setattr(asr.identify, "each", lambda *_, **__: iter([library.Identification("de", probabilities)]))
-    (outcome,) = asr.each([A])
-    assert outcome.language == language if language else "seems to be in de" in str(outcome)
+    found = library.Identification("de", {"de": german, "fr": 0.009, "en": 0.001})
+    monkeypatch.setattr(asr.identify, "each", lambda *_, **__: iter([found]))
+    (outcome,) = asr.each([np.resize(library.audio.read(A).numpy(), 16_000 * seconds)], sample_rate=16_000)
+    assert "seems to be in de" in str(outcome) if refused else outcome.language == "fr"

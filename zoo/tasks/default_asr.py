@@ -23,6 +23,7 @@ from .router import Router
 
 OTHER_LANGUAGES_MODEL = "openai/whisper-small"  # on French it makes half the errors of the Whisper that identifies
 ENGLISH_WORDS, ENGLISH_CONFIDENCE = 3, 0.9
+REFUSAL_SECONDS = 2.0
 COMMAND_SILENCE = 300  # frames. On commands, 6 s is about as accurate as the usual 30, in a third of the time.
 
 
@@ -64,12 +65,16 @@ class CommandASR(Router):
         english = load(langid.DEFAULT_MODEL)
         super().__init__({"en": english, "fr": _OnFirstUse(english.model, load)}, LangID(english.model))
 
+    def _is_unclear(self, found: Identification | AudioError) -> bool:
+        is_other = isinstance(found, Identification) and found.language not in (None, *self.routes)
+        return is_other or super()._is_unclear(found)
+
     def _reconsider(
         self, spool: Spool, found: Identification, identify: Callable[..., Any]
     ) -> Identification | AudioError:
-        """A few words say little of their language, so only one that is certain is refused."""
+        """Only a language that is certain is refused. Of a word or two, Whisper can be certain and wrong."""
         again = super()._reconsider(spool, found, identify)
-        if isinstance(again, AudioError) or not self._is_unclear(again):
+        if isinstance(again, AudioError) or (spool.seconds >= REFUSAL_SECONDS and not super()._is_unclear(again)):
             return again
         likelier = next((code for code in again.probabilities if code in self.routes), None)
         return again if likelier is None else Identification(likelier, {likelier: 1.0})

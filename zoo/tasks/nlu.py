@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -21,6 +22,7 @@ DEFAULT_MODEL = "nlu-en-fr"
 MAX_WORDS = 500
 # A model that miscounts shows it only at the end, where forcing the count would cost the intent.
 RESCUE_BEAM = 4
+_ABBREVIATION = re.compile(r"(?<![^\W\d])[^\W\d]\.[^\W\d]$")  # a.m. and U.S. keep their last full stop
 
 
 @dataclass(frozen=True)
@@ -156,6 +158,7 @@ def _with_slots(blank: Annotation, parts: Sequence[Part], tags: Sequence[str]) -
         for word in range(first.word, last.word + 1):
             word_tags[word] = tag if word_tags[word] == OUTSIDE else word_tags[word]
         value = text[first.start : last.end]
+        value += "." if _ABBREVIATION.search(value) and text.startswith(".", last.end) else ""
         if blank.words:
             slots.append(TimedSlot(tag, value, blank.words[first.word].start, blank.words[last.word].end))
         else:
