@@ -328,7 +328,7 @@ class TestShortCuts:
     """Against the plain formula."""
 
     def test_the_tagger_skips_padding_and_mostly_unused_pieces(self, mixed, tmp_path):
-        learner, _, loader = built("nlu", tmp_path, train=mixed, dropout=0)
+        learner, _, loader = built("nlu", tmp_path, train=mixed, dropout=0, adapter_rank=2)
         (batch,), model = loader[1, [np.arange(4)]], learner.model
         losses = torch.zeros(2)
         for words, tags, intent in batch.targets:

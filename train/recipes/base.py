@@ -107,10 +107,10 @@ class Recipe(nn.Module):
     def loss_among(self, pieces: Tensor, output: nn.Linear, states: Tensor, targets: Tensor) -> Sums:
         """`token_loss(output(states), targets)`, over just the `pieces` of a large vocabulary that targets use.
 
-        Seeing the others now and then keeps them unlikely.
+        Seeing the others now and then keeps them unlikely. An output layer that learns always sees them all.
         """
-        pieces = pieces.to(states.device)
-        if self.step % WHOLE_OUTPUT_EVERY == 0 or output.bias is not None or not torch.isin(targets, pieces).all():
+        pieces, may_cut = pieces.to(states.device), output.bias is None and not output.weight.requires_grad
+        if not may_cut or self.step % WHOLE_OUTPUT_EVERY == 0 or not torch.isin(targets, pieces).all():
             return token_loss(output(states), targets)
         return token_loss(F.linear(states, output.weight[pieces]), torch.searchsorted(pieces, targets))
 

@@ -98,8 +98,8 @@ class NLURecipe(Recipe):
         return self.loss_among(self.label_pieces, model.output, states[real], ids[:, 1:][real])
 
     def _unpadded(self, stack: Any, real: Tensor) -> AbstractContextManager[None]:
-        """A recomputed layer runs again after the pass, when it would no longer be wrapped."""
-        layers = stack.layers if real.is_cpu and not self.settings.recompute else ()
+        """A recomputed layer runs again unwrapped. Dropout would draw otherwise, so --recompute would change a run."""
+        layers = stack.layers if real.is_cpu and not (self.settings.recompute or self.model.config.dropout) else ()
         return wrapped((layer.feed_forward for layer in layers), partial(unpadded, real))
 
     def predict(self, corpus: Corpus) -> list[tuple[Meaning, Meaning]]:
