@@ -19,6 +19,7 @@ ORACLE = REFERENCES / "hubert_ctc"
 A, B = str(ORACLE / "a.wav"), str(ORACLE / "b.wav")
 TEXT_A, TEXT_B = "allume les lumières dans la cuisine", "mets l'alarme à sept heures"
 MT5, WHISPER = REFERENCES / "mt5", REFERENCES / "whisper"
+MU2SLAM = REFERENCES / "format_1_mu2slam"
 TAGGING = zoo.Tagging(
     slots=("date", "house_place", "music_genre", "place_name", "time", "timeofday"),
     intents=("alarm_set", "iot_hue_lighton", "play_music", "weather_query"),

@@ -4,7 +4,6 @@ import os
 import shutil
 import signal
 import subprocess
-import sys
 import time
 
 import pytest
@@ -12,7 +11,18 @@ import torch
 import yaml
 from conftest import ORACLE, REFERENCES, assert_close
 from filelock import FileLock
-from training import CONFORMER, NO_CHANCE, ROWS, TINY, as_config, assert_same_weights, history, mixed_rows
+from training import (
+    CONFORMER,
+    NO_CHANCE,
+    ROWS,
+    TINY,
+    Killed,
+    assert_same_weights,
+    command,
+    die_at,
+    history,
+    mixed_rows,
+)
 
 import zoo
 from zoo_train import train
@@ -26,37 +36,9 @@ HUBERT = {"init": str(ORACLE / "checkpoint"), "model_options": {}, "dropout": 0.
 LAYER_NORM = {"model_options": CONFORMER | {"conv_norm": "layer_norm"}}
 
 
-class Killed(BaseException):
-    pass
-
-
 @pytest.fixture(scope="module")
 def mixed(tmp_path_factory):
     return mixed_rows(tmp_path_factory.mktemp("mixed"))
-
-
-def die_at(patch, owner, name, count):
-    """Let so many calls through."""
-    calls, original = itertools.count(), getattr(owner, name)
-
-    def dying(*arguments):
-        if next(calls) >= count:
-            raise Killed
-        return original(*arguments)
-
-    patch.setattr(owner, name, dying)
-
-
-def command(recipe, folder, options, processes=0):
-    launcher = [
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        f"--nproc-per-node={processes}",
-        "-m",
-    ]
-    config = as_config(f"{folder}.json", options)
-    return [sys.executable, "-m", *launcher * bool(processes), "zoo_train", recipe, "--config", config, "-o", folder]
 
 
 class TestResuming:

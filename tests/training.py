@@ -1,6 +1,8 @@
 """Tiny models and data sets for the tests of training."""
 
+import itertools
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +24,7 @@ TINY = {
     "langid": SPEECH | {"bottleneck": 16},
     "contrastive": SPEECH | {"codes": 20, "projection": 16},
 }
+MU2SLAM = {"model_options": CONFORMER | {"decoder_depth": 1, "text_ids": 340}, "batch_size": 1, "device": "cpu"}
 NO_CHANCE = {
     "ctc": {"dropout": 0, "mask_share": 0, "final_dropout": 0},
     "nlu": {"dropout": 0},
@@ -59,9 +62,19 @@ def mixed_rows(folder, count=11):
     return str(path)
 
 
+def parallel_rows(folder):
+    """Speech and text alone, and each kind of pair, in three languages."""
+    rows = [json.loads(line) for line in Path(mixed_rows(folder, 6)).read_text().splitlines()]
+    translations = ["stell sieben", "die küche ist da", "die"]
+    paired = [row | {"translation": translations[n % 3], "target_lang": "de"} for n, row in enumerate(rows)]
+    alone = [{field: row[field], "lang": row["lang"]} for row in rows for field in ("audio_filepath", "text")]
+    write_lines(path := Path(folder, "parallel.jsonl"), *paired, *alone)
+    return str(path)
+
+
 def built(name, tmp_path, **options):
     """A recipe that is ready for steps, its examples, and their loader."""
-    settings = resolve(name, None, None, TINY[name] | options)
+    settings = resolve(name, None, None, TINY.get(name, {}) | options)
     folder = RunFolder(tmp_path / "built", Processes(torch.device("cpu")))
     folder.scratch.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(0)
@@ -83,3 +96,31 @@ def history(folder):
 
 def assert_same_weights(first, second, tolerance=0):
     assert_close(zoo.load(first).state_dict(), zoo.load(second).state_dict(), tolerance)
+
+
+class Killed(BaseException):
+    pass
+
+
+def die_at(patch, owner, name, count):
+    """Let so many calls through."""
+    calls, original = itertools.count(), getattr(owner, name)
+
+    def dying(*arguments):
+        if next(calls) >= count:
+            raise Killed
+        return original(*arguments)
+
+    patch.setattr(owner, name, dying)
+
+
+def command(recipe, folder, options, processes=0):
+    launcher = [
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        f"--nproc-per-node={processes}",
+        "-m",
+    ]
+    config = as_config(f"{folder}.json", options)
+    return [sys.executable, "-m", *launcher * bool(processes), "zoo_train", recipe, "--config", config, "-o", folder]

@@ -13,7 +13,7 @@ from zoo.errors import OptionError, reason
 from zoo.layers import length_mask, random_spans
 
 from .data.corpus import Corpus
-from .settings import SpeechSettings
+from .settings import AudioSettings
 
 
 def torchaudio() -> Any:
@@ -32,7 +32,7 @@ def torchaudio() -> Any:
 
 @dataclass(frozen=True)
 class Acoustics:
-    settings: SpeechSettings
+    settings: AudioSettings
     rate: int
     rooms: Corpus | None
     noises: Corpus | None
@@ -63,7 +63,7 @@ class Acoustics:
         return sound if (sound := audio.read(example.audio, self.rate)).any() else None
 
 
-def spec_augment(x: Tensor, lengths: Tensor, frame_seconds: float, settings: SpeechSettings) -> Tensor:
+def spec_augment(x: Tensor, lengths: Tensor, frame_seconds: float, settings: AudioSettings) -> Tensor:
     """Zero bands (Park et al., 2019) and patches of [B, F, mels].
 
     torchaudio's masks would scale with the padded length, and fall on the padding.

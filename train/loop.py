@@ -16,13 +16,14 @@ from torch.utils.data import DataLoader
 from zoo.checkpoint.files import check_tensors, read_safetensors
 from zoo.errors import ZooError
 
-from .data.batches import Batch, Loader, Plan
+from .data.batches import Batch, Loader, Steps
 from .data.corpus import Corpus
 from .folder import AVERAGED, BEST, RunFolder, write_tensors
 from .optimizer import Optimizer, rate_share
 from .processes import leave_signals, stop_requests
 from .recipes import Recipe
 from .report import Report, listed, log_level
+from .sharding import like, whole, whole_model
 from .state import State
 
 _log = logging.getLogger(__name__)
@@ -41,7 +42,7 @@ class Loop:
         self.tensors: dict[str, Tensor] = {**self.optimizer.weights, **dict(recipe.named_buffers())}  # all that changes
         self.failures, self.named = 0, set[str]()
 
-    def run(self, plan: Plan, report: Report) -> dict[str, Any]:
+    def run(self, plan: Steps, report: Report) -> dict[str, Any]:
         state, settings, saved = self.state, self.settings, time.monotonic()
         interval = settings.evaluate_every or max(math.ceil(self.steps / 10), 20)
         if state.step:
@@ -66,7 +67,7 @@ class Loop:
                     raise KeyboardInterrupt
         return self._finish()
 
-    def _batches(self, plan: Plan) -> DataLoader[list[Batch] | ZooError]:
+    def _batches(self, plan: Steps) -> DataLoader[list[Batch] | ZooError]:
         def passes(indices: np.ndarray) -> list[np.ndarray]:
             own = indices[self.processes.rank :: self.processes.count]
             return np.array_split(own, min(self.settings.accumulate, len(own) // self.recipe.least_batch))
@@ -124,37 +125,40 @@ class Loop:
         self.recipe.settle(self.loader.sample(*SETTLING))
         if not len(self.dev):
             return {}
-        with log_level("zoo", logging.ERROR):  # a model that is still learning sets off the tasks' warnings
+        # A model that is still learning sets off the tasks' warnings.
+        with log_level("zoo", logging.ERROR), whole_model(self.recipe):
             own = self.recipe.predict(self.dev.subset(slice(self.processes.rank, None, self.processes.count)))
         self.recipe.prepare()
         return self.recipe.score([prediction for part in self.processes.gathered(own) for prediction in part])
 
     def _save(self, report: Report) -> None:
         """The state is the commit: what it lists is written before it, and what follows from it can be done again."""
-        state = self.state
+        state, tensors = self.state, dict[str, Tensor]()
+        for name, tensor in (self.tensors | self.optimizer.moments()).items():
+            tensor = whole(tensor)
+            if self.processes.is_first:
+                tensors[name] = tensor.cpu()
         if self.processes.is_first:
             if any(step == state.step for _, step in state.best) and self._averages():
-                write_tensors(self.folder.checkpoint(state.step), self.tensors)
+                write_tensors(self.folder.checkpoint(state.step), {name: tensors[name] for name in self.tensors})
             state.scaler = self.optimizer.scaler.state_dict()
-            self.folder.save(state, self.tensors | self.optimizer.moments())
-            self._publish(report)
+            self.folder.save(state, tensors)
+        self._publish(report)
 
     def _publish(self, report: Report) -> None:
-        report.history(self.state.history)
+        if self.processes.is_first:
+            report.history(self.state.history)
         if self.state.best and self.state.best[0][1] == self.state.step:
-            self.recipe.save(self.folder.path)
-            self.recipe.prepare()
+            self._export("")
 
     def _resume(self, report: Report) -> None:
         stored = self.processes.tensors_from_first(lambda: read_safetensors(self.folder.state_file)[0])
         weights = {name: tensor for name, tensor in stored.items() if "/" not in name}
         check_tensors(weights, self.tensors, self.folder.state_file)
-        for name, tensor in self.tensors.items():
-            tensor.detach().copy_(weights[name])
+        self._assign(weights)
         self.optimizer.restore(stored)
         self.optimizer.scaler.load_state_dict(self.state.scaler)
-        if self.processes.is_first:
-            self._publish(report)
+        self._publish(report)
         _log.info("going on after step %d", self.state.step)
 
     def _averages(self) -> bool:
@@ -178,16 +182,22 @@ class Loop:
         return result
 
     def _become_mean(self, steps: Sequence[float]) -> None:
-        def assign() -> None:
+        def means() -> dict[str, Tensor]:
             stored = [read_safetensors(self.folder.checkpoint(step))[0] for step in steps]
-            for name, tensor in self.tensors.items():
-                tensor.detach().copy_(torch.stack([one[name] for one in stored]).double().mean(0))
+            return {
+                name: torch.stack([one[name] for one in stored]).double().mean(0).to(tensor.dtype)
+                for name, tensor in self.tensors.items()
+            }
 
-        self.processes.from_first(assign)
-        self.processes.copy_first(tensor.detach() for tensor in self.tensors.values())
+        self._assign(self.processes.tensors_from_first(means))
+
+    def _assign(self, values: Mapping[str, Tensor]) -> None:
+        for name, tensor in self.tensors.items():
+            tensor.detach().copy_(like(tensor, values[name]))
 
     def _export(self, name: str) -> None:
-        self.processes.from_first(lambda: self.recipe.save(self.folder.path / name))
+        with whole_model(self.recipe):
+            self.processes.from_first(lambda: self.recipe.save(self.folder.path / name))
         self.recipe.prepare()
 
 

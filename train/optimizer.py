@@ -12,6 +12,7 @@ from .data.batches import Batch
 from .processes import Processes
 from .recipes import Recipe
 from .settings import Settings
+from .sharding import like, sharded, whole
 
 BETAS = (0.9, 0.98)
 MOMENTS = ("step", "exp_avg", "exp_avg_sq")
@@ -29,7 +30,9 @@ def rate_share(step: int, steps: int, settings: Settings) -> float:
 
 class Optimizer:
     def __init__(self, recipe: Recipe, processes: Processes) -> None:
-        self.settings, self.processes, self.module = recipe.settings, processes, processes.synchronised(recipe)
+        self.settings, self.processes = recipe.settings, processes
+        shards = processes.count > 1 and getattr(self.settings, "shard", False)
+        self.module = sharded(recipe, processes) if shards else processes.synchronised(recipe, recipe.skips_weights)
         self.weights = {name: weight for name, weight in recipe.named_parameters() if weight.requires_grad}
         self.statistics = [x for m in recipe.modules() if isinstance(m, nn.BatchNorm1d) for x in m.buffers()]
         groups = defaultdict(list)
@@ -57,7 +60,7 @@ class Optimizer:
         self.scaler.unscale_(self.adam)
         gradients = [weight.grad for weight in self.weights.values() if weight.grad is not None]
         scale = self.processes.count / max(figures["count"], 1)
-        norm = scale * float(nn.utils.get_total_norm(gradients)) if math.isfinite(figures["loss"]) else math.nan
+        norm = scale * float(whole(nn.utils.get_total_norm(gradients))) if math.isfinite(figures["loss"]) else math.nan
         if math.isfinite(norm):
             torch._foreach_mul_(gradients, scale * min((self.settings.clip or math.inf) / max(norm, 1e-12), 1))
             for group in self.adam.param_groups:
@@ -81,4 +84,6 @@ class Optimizer:
     def restore(self, moments: Mapping[str, Tensor]) -> None:
         for name, weight in self.weights.items():
             if f"step/{name}" in moments:
-                self.adam.state[weight] = {k: moments[f"{k}/{name}"].to(weight.device, copy=True) for k in MOMENTS}
+                step, *others = (moments[f"{kind}/{name}"] for kind in MOMENTS)
+                own = [step.to(weight.device, copy=True), *(like(weight, moment) for moment in others)]
+                self.adam.state[weight] = dict(zip(MOMENTS, own, strict=True))

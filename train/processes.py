@@ -3,7 +3,7 @@
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -33,21 +33,17 @@ class Processes:
     def is_first(self) -> bool:
         return self.rank == 0
 
-    def synchronised(self, module: nn.Module) -> nn.Module:
+    def synchronised(self, module: nn.Module, skips: bool) -> nn.Module:
         """The module, with its gradients averaged over the processes. HuBERT leaves some weights out of a step."""
         if self.count == 1:
             return module
-        skips = any(isinstance(part, Hubert) for part in module.modules())
+        skips = skips or any(isinstance(part, Hubert) for part in module.modules())
         return nn.parallel.DistributedDataParallel(module, find_unused_parameters=skips)
 
     def total(self, values: Tensor) -> Tensor:
         if self.count > 1:
             dist.all_reduce(values)
         return values
-
-    def copy_first(self, tensors: Iterable[Tensor]) -> None:
-        for tensor in tensors if self.count > 1 else ():
-            dist.broadcast(tensor, 0)
 
     def gathered(self, value: Value) -> list[Value]:
         """Each process's value, in order of rank."""

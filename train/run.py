@@ -2,7 +2,6 @@
 
 import json
 import logging
-import math
 import os
 import shutil
 from dataclasses import asdict
@@ -15,14 +14,13 @@ import yaml
 from zoo.checkpoint.adapter import digest
 from zoo.errors import ManifestError, ZooError
 
-from .data.batches import Plan
 from .data.corpus import LEFT_OUT
 from .folder import RunFolder, replacing
 from .loop import Loop
 from .processes import joined
 from .recipes import RECIPES, Recipe
 from .report import listed, log_level, reporting
-from .settings import MIN_STEPS, Settings
+from .settings import Settings
 from .state import State, identity
 
 _log = logging.getLogger(__name__)
@@ -63,7 +61,7 @@ def _train(recipe: Recipe, folder: RunFolder, state: State) -> dict[str, Any]:
     state.insist_on({"the digest of the frozen weights": digest(frozen)}, folder.path)
     plan = recipe.plan(train, processes.count)
     recipe.to(processes.device).prepare()
-    loop = Loop(recipe, recipe.loader(train, folder), dev, _steps(settings, plan), folder, state)
+    loop = Loop(recipe, recipe.loader(train, folder), dev, settings.steps(plan.epoch_steps), folder, state)
     state.insist_on({"the rooms and noises": folder.reader.digests[1 + bool(settings.dev) :]}, folder.path)
     processes.from_first(lambda: _write_records(settings, folder))
 
@@ -77,14 +75,6 @@ def _train(recipe: Recipe, folder: RunFolder, state: State) -> dict[str, Any]:
             raise ZooError(f"step {state.step} does not fit in the device's memory; {advice}") from error
     shutil.rmtree(folder.cache, ignore_errors=True)
     return result
-
-
-def _steps(settings: Settings, plan: Plan) -> int:
-    if settings.max_steps is not None:
-        return settings.max_steps
-    if settings.epochs is not None:
-        return math.ceil(settings.epochs * len(plan.epoch(0)))
-    return max(settings.default_epochs * len(plan.epoch(0)), MIN_STEPS)
 
 
 def _write_records(settings: Settings, folder: RunFolder) -> None:

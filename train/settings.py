@@ -1,6 +1,7 @@
 """Every option of every recipe, with defaults for a small data set, and the published settings as presets."""
 
 import difflib
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -49,16 +50,18 @@ class Settings:
     workers: int | None = option(None, "processes that read data; by default 4 for a GPU, else 0", high=64, free=True)
     save_minutes: float = option(10.0, "between saves of the state, besides those at evaluations", free=True)
 
+    def steps(self, epoch_steps: int) -> int:
+        if self.max_steps is not None:
+            return self.max_steps
+        if self.epochs is not None:
+            return math.ceil(self.epochs * epoch_steps)
+        return max(self.default_epochs * epoch_steps, MIN_STEPS)
+
 
 @dataclass(frozen=True, kw_only=True)
-class SpeechSettings(Settings):
+class AudioSettings(Settings):
     audio: tuple[str, ...] = option((), "folders that hold the recordings; by default the manifest's", free=True)
     max_seconds: float = option(30.0, "longer recordings are left out, or cut up if any part will do", low=1, high=600)
-    batch_seconds: float = option(80.0, "the most audio in one process's pass, with its padding", low=1, free=True)
-
-    layers: int | None = option(None, "keep only this many of the encoder's lowest layers", low=1)
-    freeze: Literal["none", "front", "encoder"] | None = option(None, "by default a pretrained encoder's front end")
-    encoder_learning_rate: float | None = option(None, "by default a tenth of --learning-rate, or all if it is new")
 
     mask_share: float = option(0.05, "of the frames to hide, in patches", high=0.9)
     mask_seconds: float = option(0.2, "the length of a patch", low=0.02, high=10)
@@ -76,6 +79,14 @@ class SpeechSettings(Settings):
     @property
     def changes_waveforms(self) -> bool:
         return bool(self.rooms or self.noises or set(self.speeds) - {1})
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeechSettings(AudioSettings):
+    batch_seconds: float = option(80.0, "the most audio in one process's pass, with its padding", low=1, free=True)
+    layers: int | None = option(None, "keep only this many of the encoder's lowest layers", low=1)
+    freeze: Literal["none", "front", "encoder"] | None = option(None, "by default a pretrained encoder's front end")
+    encoder_learning_rate: float | None = option(None, "by default a tenth of --learning-rate, or all if it is new")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -178,12 +189,51 @@ class ContrastiveSettings(SpeechSettings):
     diversity: float = option(0.1, "the weight of the loss that keeps all codes in use")
 
 
+MIX = {"speech": 4, "text": 8, "recognition": 1, "speech-translation": 1, "text-translation": 1, "labels": 1}
+_FULL_SIZE = {"batch_size": 1, "learning_rate": 3e-4, "schedule": "noam", "warmup": 40_000, "shard": True}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mu2SLAMSettings(AudioSettings):
+    """One encoder-decoder for speech and text: pre-training on any mix of them and their pairs, and fine-tuning."""
+
+    presets: ClassVar = {
+        "characters": {"init": "new-mu2slam-characters", "text_span": 20, **_FULL_SIZE},
+        "pieces": {"init": "new-mu2slam-pieces", "text_span": 5, **_FULL_SIZE},
+    }
+
+    init: str = "new-mu2slam-small"
+    batch_size: int = option(8, "one process's pass has this many times the --mix", low=1, free=True)
+    shard: bool = option(False, "under torchrun, divide the weights and their moments among the processes", free=True)
+    language: str | None = option(None, "of the rows that name none")
+    to: str | None = option(None, "the same, for their translations")
+    mix: dict[str, Any] = option({}, f"changes to the examples of each kind, which are {MIX}")  # noqa: RUF009
+    temperature: float = option(2.0, "1 draws languages by their size, and more evens them out", low=0.1, high=100)
+
+    stage: Literal["pretrain", "direct", "gradual", "noisy"] | None = option(
+        None, "pre-training or a way to fine-tune; by default pretrain for a new model, or else direct"
+    )
+    task: Literal["recognition", "speech-translation", "text-translation", "labels"] | None = option(
+        None, "what to fine-tune for; by default all that the data has"
+    )
+    gradual_share: float = option(0.5, "of the steps, in which gradual fine-tuning learns all tasks", high=1)
+    noise: float | None = option(None, "the share of decoder inputs to replace; by default 0.06 if noisy", high=1)
+
+    speech_tokenizer: str = option("", "a folder from the contrastive recipe, for a new model's speech ids", free=True)
+    speech_mask: float = option(0.5, "the share of speech that pre-training hides", high=1)
+    text_mask: float = option(0.5, "the same, of text", high=1)
+    translation_mask: float = option(0.25, "the same, of both sides of a translation", high=1)
+    speech_span: float = option(0.4, "seconds that are hidden together", low=0.01, high=10)
+    text_span: int = option(3, "tokens that are hidden together", low=1, high=1000)
+
+
 RECIPES: dict[str, type[Settings]] = {
     "ctc": CTCSettings,
     "nlu": NLUSettings,
     "slu": SLUSettings,
     "langid": LangIDSettings,
     "contrastive": ContrastiveSettings,
+    "mu2slam": Mu2SLAMSettings,
 }
 
 

@@ -20,6 +20,7 @@ from .settings import Settings, SpeechSettings
 Encoder = Hubert | Conformer | WhisperEncoder
 
 WHISPER_TAIL = 25  # frames
+PRETRAINING_HEAD = "pretraining.safetensors"  # beside an encoder from the contrastive recipe
 
 NEW: dict[str, tuple[Any, Any]] = {
     "new-conformer-tiny": (
@@ -42,7 +43,7 @@ def speech_encoder(settings: SpeechSettings) -> tuple[Encoder, nn.Module | None]
     """The encoder, and the model that it comes from if it is pretrained."""
     if settings.init in NEW:
         kind, config = NEW[settings.init]
-        encoder, source = kind(_config(config, settings, _for_training(kind, config, settings))), None
+        encoder, source = kind(configured(config, settings, _for_training(kind, config, settings))), None
     else:
         source = pretrained(settings.init)
         if not isinstance(found := getattr(source, "encoder", source), Encoder):
@@ -58,7 +59,7 @@ def speech_encoder(settings: SpeechSettings) -> tuple[Encoder, nn.Module | None]
 def rebuilt(module: Any, settings: Settings, changes: dict[str, Any]) -> Any:
     """The same weights under another config. They are copied, as they may be views of a file in the cache."""
     with torch.device("meta"):
-        fresh = type(module)(_config(module.config, settings, changes))
+        fresh = type(module)(configured(module.config, settings, changes))
     check_tensors(weights := stored_weights(module), stored_weights(fresh), Path("--model-options"))
     assign_weights(fresh, {name: tensor.clone() for name, tensor in weights.items()})
     return fresh
@@ -95,7 +96,8 @@ def frame_offset(encoder: Encoder) -> int:
     return encoder.hop - 1
 
 
-def _config(config: Any, settings: Settings, changes: dict[str, Any]) -> Any:
+def configured(config: Any, settings: Settings, changes: dict[str, Any]) -> Any:
+    """With these changes, and then those that the settings ask for."""
     rates = [field.name for field in fields(config) if field.name.endswith(("dropout", "layer_drop"))]
     dropout = {} if settings.dropout is None else dict.fromkeys(rates, settings.dropout)
     return changed(config, changes | dropout | settings.model_options, "--model-options")

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from .tasks.nlu import NLU, Annotation, Slot, TimedSlot
     from .tasks.router import Router
     from .tasks.slu import SLU, Semantics
+    from .tasks.translation import SpeechTranslator, TextTranslator, Translation
     from .tokenizer import Tokenizer
     from .transcript import Transcript, Word
     from .vocabulary import Vocabulary
@@ -52,11 +53,14 @@ __all__ = [
     "Segment",
     "Semantics",
     "Slot",
+    "SpeechTranslator",
     "Tagging",
     "TextError",
+    "TextTranslator",
     "TimedSlot",
     "Tokenizer",
     "Transcript",
+    "Translation",
     "Vocabulary",
     "Word",
     "ZooError",
@@ -90,10 +94,13 @@ _HOMES = {
     "Segment": "audio",
     "Semantics": "tasks.slu",
     "Slot": "tasks.nlu",
+    "SpeechTranslator": "tasks.translation",
     "Tagging": "tagging",
+    "TextTranslator": "tasks.translation",
     "TimedSlot": "tasks.nlu",
     "Tokenizer": "tokenizer",
     "Transcript": "transcript",
+    "Translation": "tasks.translation",
     "Vocabulary": "vocabulary",
     "Word": "transcript",
     "align": "decoding.alignment",

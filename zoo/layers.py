@@ -56,6 +56,11 @@ def sinusoids(positions: Tensor, dim: int) -> Tensor:
     return torch.stack([angles.sin(), angles.cos()], -1).flatten(1)
 
 
+def stacked(x: Tensor, count: int) -> Tensor:
+    """[B, F, C] -> [B, F / count, count * C], with zeros to fill the last."""
+    return F.pad(x, (0, 0, 0, -x.shape[1] % count)).unflatten(1, (-1, count)).flatten(2)
+
+
 def mel_filters(mels: int, fft_size: int, sample_rate: int) -> Tensor:
     """[mels, bins]: triangles of equal area on Slaney's scale, which is linear to 1 kHz and logarithmic above."""
     step, top = math.log(6.4) / 27, sample_rate / 2

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -23,12 +23,13 @@ STAND_INS = 20  # to try for an example that does not load
 class Batch(NamedTuple):
     examples: list[Example]
     inputs: Tensor
-    """Samples [B, N], or cached features [B, T, D]. Empty for text."""
+    """Samples [B, N], or cached features [B, T, D], of the examples that have any."""
     lengths: Tensor
     problems: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, examples: Sequence[Example], inputs: Sequence[Tensor], problems: Sequence[str] = ()) -> "Batch":
+        inputs = [row for row in inputs if len(row)] or inputs
         padded, lengths = pad_sequence(list(inputs), batch_first=True), torch.tensor([len(row) for row in inputs])
         return cls([example._replace(source=None) for example in examples], padded, lengths, tuple(problems))
 
@@ -38,6 +39,15 @@ class Batch(NamedTuple):
 
     def to(self, device: torch.device) -> "Batch":
         return self._replace(inputs=self.inputs.to(device), lengths=self.lengths.to(device))
+
+
+class Steps(Protocol):
+    @property
+    def epoch_steps(self) -> int:
+        """How many go through the data once."""
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        """The examples of each step, without end."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +60,10 @@ class Plan:
     """For the padded lengths."""
     least: int
     seed: int
+
+    @property
+    def epoch_steps(self) -> int:
+        return len(self.epoch(0))
 
     def epoch(self, number: int) -> list[np.ndarray]:
         rng = np.random.default_rng([self.seed, number])
@@ -91,11 +105,14 @@ class Loader(Dataset[list[Batch] | ZooError]):
     def load(self, example: Example, index: int, step: int) -> Tensor:
         return torch.zeros(0)
 
+    def stand_ins(self, wanted: int) -> Iterator[int]:
+        """Every process must make its pass, so a recording that has gone bad gives way to another."""
+        return ((wanted + 7919 * offset) % len(self.corpus) for offset in range(1, STAND_INS))
+
     def _batch(self, step: int, indices: np.ndarray) -> Batch:
         examples, inputs, problems = [], [], list[str]()
         for wanted in indices.tolist():
-            # Every process must make its pass, so a recording that has gone bad gives way to another.
-            for index in ((wanted + 7919 * offset) % len(self.corpus) for offset in range(STAND_INS)):
+            for index in itertools.chain([wanted], self.stand_ins(wanted)):
                 (example,) = self.corpus.read([index])
                 try:
                     inputs.append(self.load(example, index, step))

@@ -4,6 +4,7 @@ from .base import Recipe
 from .contrastive import ContrastiveRecipe
 from .ctc import CTCRecipe
 from .langid import LangIDRecipe
+from .mu2slam import Mu2SLAMRecipe
 from .nlu import NLURecipe
 from .slu import SLURecipe
 
@@ -13,4 +14,5 @@ RECIPES: dict[str, type[Recipe]] = {
     "slu": SLURecipe,
     "langid": LangIDRecipe,
     "contrastive": ContrastiveRecipe,
+    "mu2slam": Mu2SLAMRecipe,
 }

@@ -17,7 +17,7 @@ from zoo.errors import ZooError
 from zoo.tasks.task import evaluating
 from zoo.text.manifest import Record
 
-from ..data.batches import Batch, Loader, Plan
+from ..data.batches import Batch, Loader, Plan, Steps
 from ..data.corpus import Corpus, Example, Reader
 from ..folder import RunFolder
 from ..settings import Settings
@@ -35,6 +35,8 @@ class Recipe(nn.Module):
     columns: ClassVar[Sequence[str]]
     """A table's header has one of these."""
     least_batch: ClassVar[int] = 1
+    skips_weights: ClassVar[bool] = False
+    """A pass may leave some of them without a gradient."""
 
     settings: Settings
     model: nn.Module
@@ -65,7 +67,10 @@ class Recipe(nn.Module):
     def loader(self, corpus: Corpus, folder: RunFolder) -> Loader:
         return Loader(corpus, self.settings.seed)
 
-    def plan(self, corpus: Corpus, processes: int) -> Plan:
+    def plan(self, corpus: Corpus, processes: int) -> Steps:
+        return self.plain_plan(corpus, processes)
+
+    def plain_plan(self, corpus: Corpus, processes: int) -> Plan:
         size = self.settings.batch_size * self.settings.accumulate * processes
         return Plan(corpus.lengths, size, math.inf, self.least_batch * processes, self.settings.seed)
 
@@ -79,9 +84,13 @@ class Recipe(nn.Module):
             runtime.pack(module)
         runtime.pack_for_training(self)
 
-    def forward(self, batch: Batch) -> Sums:
+    def layers(self) -> Iterator[nn.Module]:
+        """Those of the model's encoder and decoder."""
         stacks = (module for name, module in self.model.named_modules() if name.rpartition(".")[2] == "layers")
-        layers = (layer for stack in stacks for layer in stack.children() if layer.training)
+        return (layer for stack in stacks for layer in stack.children())
+
+    def forward(self, batch: Batch) -> Sums:
+        layers = (layer for layer in self.layers() if layer.training)
         with wrapped(self.frozen, as_inference), wrapped(layers if self.settings.recompute else (), recomputed):
             return self.loss(batch)
 

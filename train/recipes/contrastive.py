@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from zoo import audio
 from zoo.errors import AudioError, OptionError, ZooError
-from zoo.layers import random_spans
+from zoo.layers import random_spans, stacked
 from zoo.models.conformer import Conformer
 from zoo.tasks.task import evaluating
 from zoo.text.manifest import Record
@@ -26,11 +26,11 @@ from ..data.batches import Batch
 from ..data.corpus import Corpus, Example
 from ..folder import write_tensors
 from ..settings import ContrastiveSettings
+from ..starting import PRETRAINING_HEAD
 from ..wrapping import wrapped
 from .base import Sums
 from .speech import SpeechRecipe
 
-HEAD = "pretraining.safetensors"
 HOT, COLD = 2.0, 0.5  # the Gumbel softmax's temperature at the start and at the end
 
 
@@ -83,12 +83,12 @@ class ContrastiveRecipe(SpeechRecipe):
         """Also the hidden frames' codes [N, G]."""
         settings, stack = self.settings, self.encoder.config.subsampling
         mels, frames = self.encoder.features(waveform, lengths)  # [B, F, mels]
-        stacked = F.pad(mels, (0, 0, 0, -mels.shape[1] % stack)).unflatten(1, (-1, stack)).flatten(2)  # [B, T, 4 mels]
-        hidden = random_spans(frames // stack, stacked.shape[1], settings.mask_share, self.span, 1)  # [B, T]
+        stacks = stacked(mels, stack)  # [B, T, 4 mels]
+        hidden = random_spans(frames // stack, stacks.shape[1], settings.mask_share, self.span, 1)  # [B, T]
         heard = mels.masked_fill(hidden.repeat_interleave(stack, 1)[:, : mels.shape[1], None], 0)
         with wrapped([self.encoder.features], lambda *_: (heard, frames)):
             context = self.projection(self.encoder(waveform, lengths)[0][:, : hidden.shape[1]][hidden])  # [N, P]
-        targets, codes, probabilities = self.quantizer(stacked[hidden], HOT * (COLD / HOT) ** self.progress)
+        targets, codes, probabilities = self.quantizer(stacks[hidden], HOT * (COLD / HOT) ** self.progress)
 
         sums = Counter[str]()
         for clip in zip(*(x.split(hidden.sum(1).tolist()) for x in (context, targets, codes)), strict=True):
@@ -135,7 +135,7 @@ class ContrastiveRecipe(SpeechRecipe):
     def save(self, folder: Path) -> None:
         super().save(folder)
         head = {name: x for name, x in self.state_dict().items() if name.startswith(("projection", "quantizer"))}
-        write_tensors(folder / HEAD, head)
+        write_tensors(folder / PRETRAINING_HEAD, head)
 
     def _spectrograms(self) -> Iterable[nn.Module]:
         return ()  # the patches are part of the objective, and the targets come from the whole spectrogram

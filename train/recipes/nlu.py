@@ -77,7 +77,7 @@ class NLURecipe(Recipe):
         self.label_pieces = torch.from_numpy(grammar.among)
 
     def plan(self, corpus: Corpus, processes: int) -> Plan:
-        plan = super().plan(corpus, processes)
+        plan = self.plain_plan(corpus, processes)
         # Sorted by words, two languages would leave a third of each batch to padding.
         count = cache(lambda word: len(self.tokenizer.encode(word)))
         tokens = np.fromiter((sum(map(count, " ".join(example.target).split())) for example in corpus), float)

@@ -1,7 +1,5 @@
 """Speech to intent and slots, with a Transformer decoder that writes them as one string, as NeMo's does."""
 
-import base64
-import io
 import logging
 import math
 import re
@@ -11,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import sentencepiece
 import torch
 from torch import Tensor
 
@@ -29,7 +26,7 @@ from zoo.text import annotations
 from zoo.text.manifest import Record
 from zoo.text.meaning_metrics import Meaning
 
-from .. import starting
+from .. import pieces, starting
 from ..data.batches import Batch, Loader, Plan
 from ..data.clips import Cached
 from ..data.corpus import Corpus, Example
@@ -98,8 +95,7 @@ class SLURecipe(SpeechRecipe):
         self.model.tagging = meanings.with_labels(tagging, ((intent, kinds) for intent, *kinds in labels))
 
     def _new(self, corpus: Corpus) -> Seq2Seq:
-        self.notes["tokenizer"] = self.notes.get("tokenizer") or base64.b64encode(self._pieces(corpus)).decode()
-        tokenizer = zoo.Tokenizer(base64.b64decode(self.notes["tokenizer"]))
+        tokenizer = pieces.noted(self.notes, lambda: self._pieces(corpus))
         size = max(DECODER.max_tokens, self.longest)
         fixed = {"vocabulary_size": len(tokenizer), "max_tokens": size, "search_limit": size}
         config = starting.changed(DECODER, self._dropout() | self.settings.decoder_options | fixed, "--decoder-options")
@@ -140,16 +136,9 @@ class SLURecipe(SpeechRecipe):
         return None
 
     def _pieces(self, corpus: Corpus) -> bytes:
-        """A unigram SentencePiece model, with NeMo's special ids."""
         sample = corpus.read(range(0, len(corpus), len(corpus) // TOKENIZER_SAMPLE + 1))
-        texts, model = [*(example.target[2] for example in sample), *sorted(self.letters)], io.BytesIO()
-        size = max(self.settings.pieces, len(self.letters) + 4)
-        sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(texts), model_writer=model, vocab_size=size,
-            hard_vocab_limit=False, character_coverage=1.0, normalization_rule_name="identity", pad_id=3,
-            max_sentence_length=4 * MAX_CHARACTERS, num_threads=1, minloglevel=2,
-        )  # fmt: skip
-        return model.getvalue()
+        texts = [*(example.target[2] for example in sample), *sorted(self.letters)]
+        return pieces.learnt(texts, max(self.settings.pieces, len(self.letters) + 4))
 
     def plan(self, corpus: Corpus, processes: int) -> Plan:
         plan = super().plan(corpus, processes)

@@ -19,41 +19,30 @@ from ..data.clips import Clips
 from ..data.corpus import Corpus, Example
 from ..data.recordings import Recordings, pieces
 from ..folder import RunFolder
-from ..settings import SpeechSettings
+from ..settings import AudioSettings, SpeechSettings
 from ..wrapping import wrapped
 from .base import Recipe, Sums
 
 NOISE_SECONDS = 30  # the most of a recording of noise that is decoded for one clip
 
 
-class SpeechRecipe(Recipe):
+class AudioRecipe(Recipe):
+    """Finds, loads and augments recordings."""
+
     columns: ClassVar[Sequence[str]] = manifest.AUDIO_FIELDS
     segment_seconds: tuple[float, ...] = ()  # from and to, if any part of a recording will do
 
-    settings: SpeechSettings
+    settings: AudioSettings
 
-    def __init__(self, settings: SpeechSettings) -> None:
+    def __init__(self, settings: AudioSettings, rate: int, encoder_seconds: float) -> None:
         super().__init__(settings)
         if settings.changes_waveforms:
             augment.torchaudio()  # fail before the data is read
         if not settings.noise_decibels:
             raise OptionError("--noise-decibels needs a number, or two")
-        self.encoder, source = starting.speech_encoder(settings)
-        vars(self)["source"] = source  # not a part of this module; `build` may take over its head
-        self.is_new, self.rate = source is None, self.encoder.sample_rate
-        self.encoder_seconds = getattr(self.encoder, "max_samples", math.inf) / self.rate
-        self.max_seconds = min(settings.max_seconds, self.encoder_seconds)
+        self.rate, self.encoder_seconds = rate, encoder_seconds
+        self.max_seconds = min(settings.max_seconds, encoder_seconds)
         self.recordings = Recordings(settings.audio)
-        self.freeze(settings.freeze or ("none" if self.is_new else "front"))
-
-    def freeze(self, part: str) -> None:
-        self.frozen = {"none": [], "front": starting.front_end(self.encoder), "encoder": [self.encoder]}[part]  # type: ignore[assignment]
-        for module in self.frozen:
-            module.requires_grad_(False)
-
-    def take_source(self) -> Any:
-        """The model that the encoder came from, if any. It is given once, which frees its memory."""
-        return vars(self).pop("source")
 
     def too_long(self, seconds: float) -> str | None:
         if seconds > self.max_seconds:
@@ -79,10 +68,32 @@ class SpeechRecipe(Recipe):
         limit = min(2 * self.max_seconds, self.encoder_seconds)
         return Clips(corpus, self.settings.seed, self.rate, limit, acoustics, self.segment_seconds)
 
+
+class SpeechRecipe(AudioRecipe):
+    """Trains a head on any speech encoder."""
+
+    settings: SpeechSettings
+
+    def __init__(self, settings: SpeechSettings) -> None:
+        encoder, source = starting.speech_encoder(settings)
+        super().__init__(settings, encoder.sample_rate, getattr(encoder, "max_samples", math.inf) / encoder.sample_rate)
+        self.encoder, self.is_new = encoder, source is None
+        vars(self)["source"] = source  # not a part of this module; `build` may take over its head
+        self.freeze(settings.freeze or ("none" if self.is_new else "front"))
+
+    def freeze(self, part: str) -> None:
+        self.frozen = {"none": [], "front": starting.front_end(self.encoder), "encoder": [self.encoder]}[part]  # type: ignore[assignment]
+        for module in self.frozen:
+            module.requires_grad_(False)
+
+    def take_source(self) -> Any:
+        """The model that the encoder came from, if any. It is given once, which frees its memory."""
+        return vars(self).pop("source")
+
     def plan(self, corpus: Corpus, processes: int) -> Plan:
         budget = self.settings.batch_seconds * self.settings.accumulate * processes
         lengths = corpus.lengths.clip(max=max(self.segment_seconds, default=math.inf))
-        return replace(super().plan(corpus, processes), lengths=lengths, budget=budget)
+        return replace(self.plain_plan(corpus, processes), lengths=lengths, budget=budget)
 
     def learning_rates(self) -> dict[nn.Parameter, float]:
         rate = self.settings.encoder_learning_rate

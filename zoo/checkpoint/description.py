@@ -11,6 +11,7 @@ from ..errors import CheckpointError
 from ..models.conformer import Conformer, ConformerConfig
 from ..models.heads import CTC, Classifier, ClassifierConfig, CTCConfig, Head, Seq2Seq
 from ..models.hubert import Hubert, HubertConfig
+from ..models.mu2slam import Mu2SLAM, Mu2SLAMConfig
 from ..models.t5 import T5, T5Config
 from ..models.transformer import TransformerConfig
 from ..models.whisper import Whisper, WhisperConfig, WhisperEncoder
@@ -31,7 +32,7 @@ TYPES: dict[str, dict[str, tuple[Any, Any]]] = {
         "classifier": (Classifier, ClassifierConfig),
         "seq2seq": (Seq2Seq, TransformerConfig),
     },
-    "model": {"t5": (T5, T5Config), "whisper": (Whisper, WhisperConfig)},
+    "model": {"t5": (T5, T5Config), "whisper": (Whisper, WhisperConfig), "mu2slam": (Mu2SLAM, Mu2SLAMConfig)},
 }
 CLASS_NAMES = {CTC: "vocabulary", Classifier: "labels"}  # the attribute that names a head's classes
 
@@ -97,6 +98,8 @@ def _current_config(part: Any) -> Any:
             vocabulary_size=getattr(part.embedding, "num_embeddings", part.config.vocabulary_size),
             tied=tied_embedding(part) is not None,
         )
+    if isinstance(part, Mu2SLAM):
+        return replace(part.config, depth=len(part.encoder.layers), decoder_depth=len(part.decoder.layers))
     if isinstance(part, WhisperEncoder):
         return replace(part.config, encoder_depth=len(part.layers))
     if isinstance(part, Whisper):

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from ..errors import CheckpointError, reason
 from ..models.heads import Seq2Seq
+from ..models.mu2slam import Mu2SLAM
 from ..models.t5 import T5
 from ..models.whisper import Whisper
 from ..tokenizer import Tokenizer
@@ -80,7 +81,7 @@ def unpickle_tensors(file: Path | IO[bytes], path: Path) -> dict[str, Tensor]:
 
 def tied_embedding(model: nn.Module) -> str | None:
     """The name of the embedding's weight, if the output layer shares it."""
-    if not isinstance(model, T5 | Whisper | Seq2Seq):
+    if not isinstance(model, T5 | Whisper | Seq2Seq | Mu2SLAM):
         return None
     name = "embedding" if isinstance(model, T5) else "decoder.embedding"
     shared = getattr(model.output, "weight", None) is getattr(attrgetter(name)(model), "weight", model)

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from ..byte_pairs import BytePairTokenizer
 from ..errors import CheckpointError, reason
 from ..models.heads import CTC, Classifier, Seq2Seq
+from ..models.mu2slam import Mu2SLAM
 from ..models.t5 import T5
 from ..models.whisper import Whisper
 from ..tagging import Tagging
@@ -171,6 +172,7 @@ def _small_files(model: nn.Module, folder: Path, more: dict[str, Any]) -> tuple[
         tables[PIECES] = {} if model.tokenizer is None else _pieces(model.tokenizer)
     if isinstance(model, T5 | Seq2Seq):
         tables[TAGGING] = asdict(model.tagging)
+    if isinstance(model, T5 | Seq2Seq | Mu2SLAM):
         if isinstance(model.tokenizer, BytePairTokenizer):
             binary[PIECES] = json.dumps(_pieces(model.tokenizer), ensure_ascii=False).encode()
             tables[CONFIG]["tokenizer"] = {"digest": _digest(binary[PIECES]), "byte_pairs": True}

@@ -17,6 +17,7 @@ _HOMES = {
     "annotate": "text_commands",
     "generate": "text_commands",
     "understand": "text_commands",
+    "translate": "translations",
     "evaluate": "evaluate",
     "tune": "tune",
 }

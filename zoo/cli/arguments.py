@@ -18,7 +18,10 @@ TASK_OPTIONS = {
     "nlu": {"split", "beam", "unconstrained"},
     "slu": {"split", "beam", "unconstrained", "audio", "asr", "nlu", "language", "languages", "langid"},
     "langid": {"languages"},
+    "translation": {"split", "beam", "audio", "language", "to", "text"},
+    "labels": {"split", "beam", "language"},
 }
+WITH_PREDICTIONS = {("asr", "model"), ("translation", "language"), ("labels", "language")}
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -93,14 +96,25 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     generate.add_argument("--max-tokens", type=_positive, metavar="N", help="the longest output; default: 512")
     _lines(generate)
 
+    translate = command("translate", "turn speech or text into another language, or text into a label, with a Mu2SLAM")
+    _inputs(translate)
+    translate.add_argument("--text", action="store_true", help="each INPUT is a text, or - for lines of standard input")
+    translate.add_argument("--language", metavar="CODE", help="that of the inputs")
+    translate.add_argument("--to", metavar="CODE", required=True, help="the language to write, or 'label'")
+    _model(translate, "a folder from `zoo-train mu2slam`, or its Hub id", required=True)
+    _beam(translate)
+    _lines(translate)
+
     evaluate = command("evaluate", "score a model, or stored predictions, against a manifest")
     evaluate.add_argument("task", choices=list(TASK_OPTIONS))
     evaluate.add_argument("manifest", metavar="MANIFEST")
     evaluate.add_argument("--predictions", metavar="FILE", help="score these, as `--format jsonl` writes them")
     _normalize(evaluate, "for asr: ")
     _fusion(evaluate)
-    evaluate.add_argument("--split", help="for nlu and slu: which of MASSIVE's partitions; default: test")
-    evaluate.add_argument("--audio", metavar="DIR", help="for slu: where the recordings are; default: by the manifest")
+    evaluate.add_argument("--split", help="but for asr and langid: which of the rows' partitions; default: test")
+    evaluate.add_argument("--audio", metavar="DIR", help="for slu and translation: where the recordings are")
+    evaluate.add_argument("--to", metavar="CODE", help="for translation: the language of references that name none")
+    evaluate.add_argument("--text", action="store_true", help="for translation: from the rows' texts, not their speech")
     _cascade(evaluate)
     _model(evaluate, f"{MODEL}; for slu, an end-to-end model; for asr, {ROUTED}", action="append")
     _tagging(evaluate)
@@ -134,7 +148,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
             "langid",
             *SEARCH_OPTIONS,
         ):
-            if args.predictions and (args.task, option) != ("asr", "model") and getattr(args, option):
+            if args.predictions and (args.task, option) not in WITH_PREDICTIONS and getattr(args, option):
                 evaluate.error(f"{_flag(option)} does not apply to stored predictions")
     for weight, weighed in (("lm_weight", "lm"), ("hotword_weight", "hotwords")):
         if getattr(args, weight, None) is not None and not getattr(args, weighed):
@@ -212,8 +226,8 @@ def _lines(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--format", choices=["text", "jsonl"], help="default: as the extension of -o says, or text")
 
 
-def _model(parser: argparse.ArgumentParser, help: str, action: str = "store") -> None:
-    parser.add_argument("--model", action=action, help=help)
+def _model(parser: argparse.ArgumentParser, help: str, action: str = "store", required: bool = False) -> None:
+    parser.add_argument("--model", action=action, required=required, help=help)
     parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:1, ...; default: a CUDA GPU if there is one")
     parser.add_argument("--precision", choices=["float32", "float16", "bfloat16"], default="float32")
     parser.add_argument(

@@ -22,6 +22,7 @@ from ..text.manifest import Row
 from ..text.meaning_metrics import Meaning
 from ..text.metrics import error_rates
 from ..text.normalize import NORMALIZERS
+from . import translations
 from .output import check_free, chosen_format, json_line, writer
 from .results import Results, load, reported
 from .routes import asr_options, language_options, load_asr, one_model
@@ -29,7 +30,8 @@ from .text_commands import load_understanding, nlu_options
 
 
 def evaluate(args: Namespace) -> bool:
-    scores, summary = {"asr": _transcripts, "langid": _languages}.get(args.task, _meanings)(args)
+    tasks = {"asr": _transcripts, "langid": _languages, "nlu": _meanings, "slu": _meanings}
+    scores, summary = tasks.get(args.task, translations.scored)(args)
     with writer(args.output) as write:
         write(json_line(scores) if chosen_format(args.format, args.output, ["jsonl"]) == "jsonl" else summary)
     return bool(scores["failed"])

@@ -22,7 +22,7 @@ from .routes import language_options, load_cascade
 
 
 def annotate(args: Namespace) -> bool:
-    return _each_text(NLU, args, nlu_options(args), _annotation_fields, _annotation_line)
+    return each_text(NLU, args, nlu_options(args), _annotation_fields, _annotation_line)
 
 
 def generate(args: Namespace) -> bool:
@@ -31,7 +31,7 @@ def generate(args: Namespace) -> bool:
 
     names = ("beam", "n_best", "length_penalty", "temperature", "max_tokens")
     options = {name: value for name in names if (value := getattr(args, name)) is not None}
-    return _each_text(Generator, args, options, asdict, line)
+    return each_text(Generator, args, options, asdict, line)
 
 
 def understand(args: Namespace) -> bool:
@@ -56,7 +56,7 @@ def nlu_options(args: Namespace) -> dict[str, Any]:
     return {"beam": args.beam or 1, "unconstrained": args.unconstrained}
 
 
-def _each_text(
+def each_text(
     kind: Any, args: Namespace, options: dict[str, Any], fields: Callable[[Any], Any], line: Callable[[Any], str]
 ) -> bool:
     piped = "-" in args.inputs

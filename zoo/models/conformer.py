@@ -9,7 +9,7 @@ An utterance gives the same output alone as in any batch. Frames past its length
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -257,6 +257,10 @@ class Conformer(nn.Module):
 
         x, lengths = self.features(waveform, checked_lengths(waveform, lengths))  # [B, F, mels]
         x, lengths = self.subsampling(x.to(next(self.parameters(), x).dtype), lengths)  # [B, T, D]
+        return self.run_layers(x, lengths, chosen), lengths
+
+    def run_layers(self, x: Tensor, lengths: Tensor, chosen: Collection[int]) -> dict[int, Tensor]:
+        """The same from vectors [B, T, D], which need not come from speech."""
         x = self.dropout(x * math.sqrt(self.dim) if self.config.scale_input else x)
         frames = x.shape[1]
         mask = length_mask(lengths, frames)  # [B, T]
@@ -267,7 +271,7 @@ class Conformer(nn.Module):
             x = layer(x, mask, distances)
             if number in chosen:
                 states[number] = x
-        return states, lengths
+        return states
 
     def extra_repr(self) -> str:
         return f"sample_rate={self.sample_rate}, scale_input={self.config.scale_input}"

@@ -99,9 +99,10 @@ class TransformerDecoder(nn.Module):
             self.positions.data = sinusoids(torch.arange(config.max_tokens), config.dim) / math.sqrt(config.dim)
 
     def forward(
-        self, ids: Tensor, memory: Tensor, memory_mask: Tensor, cache: Cache | None = None, mask: Tensor | None = None
-    ) -> Tensor:
-        """Ids [B, T] -> [B, T, D].
+        self, ids: Tensor, memory: Tensor, memory_mask: Tensor, cache: Cache | None = None, mask: Tensor | None = None,
+        *, condition: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
+        """Ids [B, T] -> [B, T, D]. A `condition` [B, 1, D], such as a language's embedding, is added to each id's.
 
         With a cache, give only the ids that are new. They follow all that it holds, unless a `mask`
         [B, T, slots + T] gives each a past of its own, as the search does for its hypotheses.
@@ -112,7 +113,7 @@ class TransformerDecoder(nn.Module):
                 raise ValueError(f"this decoder takes {len(self.positions)} tokens, not {mask.shape[-1]}")
         # A token sees just its own past and itself, so counting what it sees gives its position.
         x = self.embedding(ids) + F.embedding(mask.sum(-1) - 1, self.positions)
-        x = self.dropout(self.embedding_norm(x))
+        x = self.dropout(self.embedding_norm(x if condition is None else x + condition))
         for number, layer in enumerate(self.layers):
             caches = () if cache is None else (cache.own[number], cache.memory[number])
             x = layer(x, mask[:, None], memory, memory_mask, *caches)

@@ -18,10 +18,12 @@ from ..decoding.beam import BeamSearch
 from ..decoding.fusion import LanguageModel
 from ..errors import AudioError, InputError, OptionError, TextError, ZooError
 from ..models.heads import CTC
+from ..models.mu2slam import Mu2SLAM
 from ..models.whisper import Whisper
 from ..transcript import Transcript
 from ..vocabulary import Vocabulary
 from .languages import Languages, chosen
+from .mu2slam_asr import Transcriber
 from .task import SpeechTask, is_silent, is_single, load_model, one_or_all
 from .whisper_prompts import Prompts
 from .whisper_reader import WhisperReader
@@ -32,18 +34,20 @@ WHISPER_BATCH_SIZE, WHISPER_BATCH_BYTES = 8, 512 << 20  # on a CPU, and four tim
 class ASR(SpeechTask[Transcript]):
     """`ASR.load()("talk.m4a").text`. `ASR(model)` runs a model of yours, as it is at each call."""
 
-    model: CTC | Whisper
+    model: CTC | Whisper | Mu2SLAM
     windowing = Windowing(level=True)
     languages: tuple[str, ...] = ()
     """Those that the model transcribes, if Whisper's tokens or the catalog tell."""
 
     def __init__(self, model: nn.Module) -> None:
-        if not isinstance(model, CTC | Whisper):
-            raise ZooError(f"ASR needs a Whisper or a model with a CTC head, not {type(model).__name__}; see ASR.load")
+        if not isinstance(model, CTC | Whisper | Mu2SLAM):
+            raise ZooError(f"ASR needs a CTC head, a Whisper or a Mu2SLAM, not {type(model).__name__}; see ASR.load")
         super().__init__(model, model.encoder)
         if isinstance(model, Whisper):
             self.languages = Prompts(model).languages
             self.windowing = Windowing(whole=self.max_seconds, size=self.max_seconds, overlap=0, level=True)
+        if isinstance(model, Mu2SLAM):
+            self.languages = model.config.languages
 
     @classmethod
     def load(
@@ -58,7 +62,7 @@ class ASR(SpeechTask[Transcript]):
             from .default_asr import DefaultASR
 
             return DefaultASR(device, precision)
-        asr = cls(runtime.pack(load_model(model, (CTC, Whisper), "transcription", device, precision)))
+        asr = cls(runtime.pack(load_model(model, (CTC, Whisper, Mu2SLAM), "transcription", device, precision)))
         entries = (entry for entry in catalog.entries() if entry.task == "asr")
         listed = (entry.languages for entry in entries if model in (entry.name, entry.source))
         asr.languages = asr.languages or tuple(next(listed, ()))
@@ -84,15 +88,19 @@ class ASR(SpeechTask[Transcript]):
         searching = search_options(searching)
         if language is not None and languages is not None:
             raise OptionError("give either the language or the candidate languages, not both")
+        if searching and not isinstance(self.model, CTC):
+            kind = type(self.model).__name__
+            raise OptionError(f"{kind} takes no {' or '.join(searching)}; that is for a model with a CTC head")
         if isinstance(self.model, Whisper):
-            if searching:
-                raise OptionError(f"Whisper takes no {' or '.join(searching)}; that is for a model with a CTC head")
             candidates = chosen(languages if language is None else [language], self.languages)
             reader = WhisperReader(self.model, candidates, 1 if beam is None else beam)
             return self._run(inputs, reader.read, reader.transcript, sample_rate, batch_size, progress)
 
         if languages is not None:
             raise OptionError("this model does not detect languages, so it takes no candidates")
+        if isinstance(self.model, Mu2SLAM):
+            reading: dict[str, Any] = {"sample_rate": sample_rate, "batch_size": batch_size, "progress": progress}
+            return Transcriber(self.model).each(inputs, language=language, beam=beam, **reading)  # type: ignore[return-value]
         if language is not None and self.languages:
             (language,) = chosen([language], self.languages)
         decode: Any = partial(ctc.greedy, vocabulary=self.vocabulary, frame_seconds=self.frame_seconds)
@@ -108,7 +116,7 @@ class ASR(SpeechTask[Transcript]):
     @property
     def vocabulary(self) -> Vocabulary:
         if not isinstance(self.model, CTC):
-            raise OptionError("this needs a model with a CTC head, not a Whisper")
+            raise OptionError(f"this needs a model with a CTC head, not a {type(self.model).__name__}")
         return self.model.vocabulary
 
     def logits(self, audio: Audio | Iterable[Audio], **options: Any) -> Any:

@@ -12,7 +12,7 @@ from .. import runtime
 from ..decoding.constraint import Quoting
 from ..decoding.search import Hypothesis, Options, Request
 from ..errors import TextError
-from .text_task import Job, TextTask, checked_text, load_t5, quoted
+from .text_task import Job, T5Task, checked_text, load_t5, quoted
 
 DEFAULT_MODEL = "google/flan-t5-base"
 
@@ -30,7 +30,7 @@ class Generation:
     """The others of the `n_best`, best first."""
 
 
-class Generator(TextTask[Generation]):
+class Generator(T5Task[Generation]):
     """`Generator.load()("Translate to German: Good morning").text`."""
 
     @classmethod
@@ -67,7 +67,7 @@ class Generator(TextTask[Generation]):
             quoting = replace(request, constraint=Quoting(tuple(source[:-1])))
             return Job(text, source, quoting if beam == 1 else request, partial(self._generation, text))
 
-        return self._run(texts, plan, options, batch_size)
+        return self._run(texts, plan, partial(self._searched, options, None), beam, batch_size)
 
     def _generation(self, text: str, found: list[Hypothesis]) -> Generation:
         best, *others = (Generation(self.tokenizer.decode(h.ids), h.ids, h.score, h.truncated) for h in found)

@@ -16,7 +16,7 @@ from ..decoding.tags import LabelGrammar, OpenGrammar
 from ..errors import CheckpointError, TextError, ZooError
 from ..tagging import OUTSIDE, Part, fitted, runs
 from ..transcript import Transcript, Word
-from .text_task import Job, TextTask, checked_text, load_t5, quoted
+from .text_task import Job, T5Task, checked_text, load_t5, quoted
 
 DEFAULT_MODEL = "nlu-en-fr"
 MAX_WORDS = 500
@@ -56,7 +56,7 @@ class Annotation:
     """The transcript's."""
 
 
-class NLU(TextTask[Annotation]):
+class NLU(T5Task[Annotation]):
     """`NLU.load()("wake me at five am").intent`. It also takes a `Transcript`, and then times its slots."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -100,7 +100,7 @@ class NLU(TextTask[Annotation]):
             # Valid outputs all have as many labels, so none should gain from being spelled in more pieces.
             options = Options(beam=beam, length_penalty=0.0, rescue_beam=RESCUE_BEAM)
             among = grammar.among if beam == 1 else None  # a chosen beam ranks by the whole output layer
-        return self._run(texts, partial(self._plan, grammar), options, batch_size, among)
+        return self._run(texts, partial(self._plan, grammar), partial(self._searched, options, among), beam, batch_size)
 
     def _grammar(self) -> LabelGrammar | OpenGrammar:
         tagging, tokenizer, end = key = self.model.tagging, self.tokenizer, self.model.config.end_id

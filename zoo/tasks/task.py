@@ -16,6 +16,7 @@ from ..audio.windows import Windowing
 from ..errors import AudioError, CheckpointError, InputError, OptionError
 from ..layers import centre
 from ..models.heads import CTC, Classifier, Seq2Seq, SpeechEncoder
+from ..models.mu2slam import Mu2SLAM
 from ..models.t5 import T5
 from ..models.whisper import Whisper
 from .batching import Batcher, Forward
@@ -31,6 +32,7 @@ KINDS: dict[type, str] = {
     Seq2Seq: "a speech model with a decoder",
     T5: "a T5",
     Whisper: "a Whisper",
+    Mu2SLAM: "a Mu2SLAM",
 }
 
 
@@ -141,6 +143,8 @@ def load_model(
         raise CheckpointError(f"{name}: is {found}, and {purpose} needs {needed}")
     if isinstance(model, Whisper) and model.tokenizer is None:
         raise CheckpointError(f"{name}: has no tokenizer.json or vocab.json; save the tokenizer beside the model")
+    if isinstance(model, Mu2SLAM) and model.tokenizer is None:
+        raise CheckpointError(f"{name}: was saved without its tokenizer")
     return model
 
 

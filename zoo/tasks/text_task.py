@@ -21,6 +21,8 @@ from ..tokenizer import Tokenizer
 from .task import check_call, evaluating, is_single, load_model, one_or_all
 
 Result = TypeVar("Result")
+Searched = Callable[[list[Tensor], list[Request]], list[list[Hypothesis]]]
+"""A batch of sources, longest first, and what to search for -> the hypotheses of each."""
 
 MAX_CHARACTERS, MAX_SOURCE_TOKENS = 100_000, 4096  # of one input; attention's memory grows with the square
 POOL = 1024  # how far to read ahead for texts of like length
@@ -39,17 +41,7 @@ class Job(Generic[Result]):
 class TextTask(Generic[Result]):
     """A subclass turns each text into a job for the search."""
 
-    def __init__(self, model: nn.Module) -> None:
-        if not isinstance(model, T5):
-            raise ZooError(f"{type(self).__name__} needs a T5, not {type(model).__name__}")
-        if model.tokenizer is None:
-            raise ZooError(f"{type(self).__name__} needs the model's tokenizer, and model.tokenizer is None")
-        self.model = model
-
-    @property
-    def tokenizer(self) -> Tokenizer:
-        assert self.model.tokenizer is not None
-        return self.model.tokenizer
+    model: nn.Module
 
     @overload
     def __call__(self, text: str, **options: Any) -> Result: ...
@@ -67,25 +59,17 @@ class TextTask(Generic[Result]):
     def each(self, texts: Iterable[Any]) -> Iterator[Result | TextError]:
         raise NotImplementedError
 
-    def _source(self, prompt: str, text: str) -> list[int]:
-        ids = [*self.tokenizer.encode(prompt), self.model.config.end_id]
-        if len(ids) > MAX_SOURCE_TOKENS:
-            raise TextError(f"{quoted(text)}: has {len(ids):,} tokens, and the limit is {MAX_SOURCE_TOKENS:,}")
-        if max(ids) >= getattr(self.model.embedding, "num_embeddings", len(self.tokenizer)):
-            raise TextError(f"{quoted(text)}: the model has no embedding for {self.tokenizer.decode([max(ids)])!r}")
-        return ids
-
     def _run(
         self,
         texts: Iterable[Any],
         plan: Callable[[Any], Job[Result] | Result],
-        options: Options,
+        searched: Searched,
+        beam: int,
         batch_size: int | None,
-        among: np.ndarray | None = None,
     ) -> Iterator[Result | TextError]:
         """`plan` gives a text's job, or its result if that needs no model."""
         check_call(texts, batch_size)
-        size = min(batch_size or BATCH_SIZE, max(BATCH_HYPOTHESES // options.beam, 1))
+        size = min(batch_size or BATCH_SIZE, max(BATCH_HYPOTHESES // beam, 1))
 
         def planned(text: Any) -> Job[Result] | Result | TextError:
             try:
@@ -96,7 +80,7 @@ class TextTask(Generic[Result]):
         def finish(pool: list[Any]) -> list[Any]:
             for batch in _batches(pool, size):
                 jobs = [pool[index] for index in batch]
-                for index, job, found in zip(batch, jobs, self._search(jobs, options, among), strict=True):
+                for index, job, found in zip(batch, jobs, self._search(searched, jobs), strict=True):
                     problem = "the model gives NaN; its weights are broken, or overflow in this precision"
                     pool[index] = job.finish(found) if found else TextError(f"{quoted(job.text)}: {problem}")
             return pool
@@ -106,21 +90,48 @@ class TextTask(Generic[Result]):
         return (result for pool in pools for result in finish(pool))
 
     @torch.inference_mode()
-    def _search(
-        self, jobs: Sequence[Job[Result]], options: Options, among: np.ndarray | None
+    def _search(self, searched: Searched, jobs: Sequence[Job[Result]]) -> list[list[Hypothesis]]:
+        device = next(self.model.parameters()).device
+        with evaluating(self.model):
+            return searched([torch.tensor(job.source, device=device) for job in jobs], [job.request for job in jobs])
+
+
+class T5Task(TextTask[Result]):
+    model: T5
+
+    def __init__(self, model: nn.Module) -> None:
+        if not isinstance(model, T5):
+            raise ZooError(f"{type(self).__name__} needs a T5, not {type(model).__name__}")
+        if model.tokenizer is None:
+            raise ZooError(f"{type(self).__name__} needs the model's tokenizer, and model.tokenizer is None")
+        self.model = model
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        assert self.model.tokenizer is not None
+        return self.model.tokenizer
+
+    def _source(self, prompt: str, text: str) -> list[int]:
+        ids = check_length([*self.tokenizer.encode(prompt), self.model.config.end_id], text)
+        if max(ids) >= getattr(self.model.embedding, "num_embeddings", len(self.tokenizer)):
+            raise TextError(f"{quoted(text)}: the model has no embedding for {self.tokenizer.decode([max(ids)])!r}")
+        return ids
+
+    def _searched(
+        self, options: Options, among: np.ndarray | None, sources: list[Tensor], requests: list[Request]
     ) -> list[list[Hypothesis]]:
-        model, device = self.model, next(self.model.parameters()).device
+        model, device = self.model, sources[0].device
         output = model.output if among is None else runtime.some_outputs(model.output, torch.tensor(among).to(device))
 
         def decode(*inputs: Any) -> Tensor:
             return output(model.decode(*inputs))
 
-        with evaluating(model):
-            memory, mask = _encode(model, [torch.tensor(job.source, device=device) for job in jobs])
-            return search(decode, memory, mask, [job.request for job in jobs], model.config.end_id, options, among)
+        return search(decode, *encode_in_groups(model.encode, sources), requests, model.config.end_id, options, among)
 
 
-def _encode(model: T5, sources: list[Tensor]) -> tuple[Tensor, Tensor]:
+def encode_in_groups(
+    encode: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]], sources: list[Tensor]
+) -> tuple[Tensor, Tensor]:
     """The sources come longest first. A CPU pays for all padding, so there they go in groups of like length."""
     groups: list[list[Tensor]] = [[]]
     for source in sources:
@@ -130,7 +141,7 @@ def _encode(model: T5, sources: list[Tensor]) -> tuple[Tensor, Tensor]:
         groups[-1].append(source)
     memories: list[Tensor] = []
     for group in groups:
-        memories += model.encode(pad_sequence(group, batch_first=True), torch.tensor([len(ids) for ids in group]))[0]
+        memories += encode(pad_sequence(group, batch_first=True), torch.tensor([len(ids) for ids in group]))[0]
     lengths = torch.tensor([len(source) for source in sources], device=sources[0].device)
     return pad_sequence(memories, batch_first=True), length_mask(lengths, len(sources[0]))
 
@@ -150,6 +161,12 @@ def checked_text(text: object) -> str:
     if re.search("[\0\ud800-\udfff]", text):  # what UTF-16 and stray bytes are read as
         raise TextError(f"{quoted(text)}: is not UTF-8 text; save it as UTF-8")
     return text
+
+
+def check_length(ids: list[int], text: str) -> list[int]:
+    if len(ids) > MAX_SOURCE_TOKENS:
+        raise TextError(f"{quoted(text)}: has {len(ids):,} tokens, and the limit is {MAX_SOURCE_TOKENS:,}")
+    return ids
 
 
 def quoted(text: str) -> str:
