@@ -84,7 +84,7 @@ def test_the_search_scores_as_the_uncached_model_does(model, speech):
     ids = torch.tensor([[mu2slam.START, *model.tokenizer.encode(found.text), mu2slam.END]])
     source, target = (torch.tensor([languages.index(code)]) for code in ("fr", "en"))
     logits = model(library.audio.read(A, 16_000)[None], source, ids[:, :-1], target)[0].detach()
-    logits[:, [0, 1, 3, 4, *range(model.config.text_ids, logits.shape[1])]] = -torch.inf
+    logits[:, [0, 1, 3, 4]] = -torch.inf
     assert found.score == pytest.approx(float(logits.log_softmax(1).gather(1, ids[:, 1:].T).mean()), abs=1e-4)
 
 

@@ -59,21 +59,21 @@ def sides(made):
 
 def alone(side, row):
     cut = (side.inputs[row, : side.input_lengths[row]], side.input_lengths[row], side.ids[row, : side.lengths[row]])
-    return Side(side.modality, *(x[None] for x in (side.languages[row], *cut, side.lengths[row])))
+    return Side(side.modality, *(x[None] for x in (side.languages[row], *cut, side.lengths[row], side.weights[row])))
 
 
 def decoder_loss(model, memory, side, ids):
     """The plain formula, for one row."""
     condition = model.condition(side.languages, side.modality)
     states = model.decoder(torch.tensor([[START, *ids]]), *memory, condition=condition)
-    return F.cross_entropy(model.output(states[0]), torch.tensor([*ids, END]))
+    return side.weights[0] * F.cross_entropy(model.logits(states[0], side.modality), torch.tensor([*ids, END]))
 
 
 class TestMasks:
     @given(st.lists(st.integers(1, 60), min_size=1, max_size=4), st.sampled_from([0.25, 0.5]), st.integers(1, 9))
     def test_just_the_share_is_hidden_in_spans(self, lengths, share, span):
         lengths, ids = torch.tensor(lengths), torch.zeros(len(lengths), 61)
-        hidden = objectives.hidden_spans(Side(None, None, None, None, ids, lengths), share, span)
+        hidden = objectives.hidden_spans(Side(None, None, None, None, ids, lengths, None), share, span)
         assert hidden.sum(1).tolist() == [max(round(share * n), 1) for n in lengths.tolist()]
         assert not (hidden & ~length_mask(lengths, 61)).any()
         for row in hidden.tolist():  # but for the two ends, and the span that makes up the count
@@ -87,7 +87,7 @@ class TestMasks:
 
     def test_the_decoder_writes_the_spans_as_t5_does(self):
         ids, hidden = torch.tensor([[10, 11, 12, 13, 14], [20, 21, 0, 0, 0]]), [[0, 1, 1, 0, 1], [1, 0, 0, 0, 0]]
-        spans = objectives.spans_of(Side(None, None, None, None, ids, None), torch.tensor(hidden).bool())
+        spans = objectives.spans_of(Side(None, None, None, None, ids, None, None), torch.tensor(hidden).bool())
         assert spans.ids.tolist() == [[MASK, 11, 12, MASK, 14], [MASK, 20, 0, 0, 0]]
         assert spans.lengths.tolist() == [5, 2]
 
@@ -120,7 +120,7 @@ class TestMasks:
 
 
 class TestPositionsThatCount:
-    """Each loss of a padded batch is the mean of the plain formula on each row alone."""
+    """Each loss of a padded batch is the weighted mean of the plain formula on each row alone."""
 
     @pytest.mark.parametrize("kind", PRETRAINING)
     def test_masked_denoising_and_alignment(self, kind, model, sides):
@@ -133,9 +133,11 @@ class TestPositionsThatCount:
             ]
             x = torch.cat(parts, 1)
             memory = model.remember(x, torch.tensor([x.shape[1]]))
-            logits = model.output(model.masked_head(memory[0])).split([part.shape[1] for part in parts], 1)
-            for side, where, scores in zip(own, places, logits, strict=True):
-                masked.append(F.cross_entropy(scores[where], side.ids[where]))
+            states = model.masked_head(memory[0]).split([part.shape[1] for part in parts], 1)
+            for side, where, found in zip(own, places, states, strict=True):
+                masked.append(
+                    side.weights[0] * F.cross_entropy(model.logits(found[where], side.modality), side.ids[where])
+                )
                 denoised.append(decoder_loss(model, memory, side, objectives.spans_of(side, where).ids[0].tolist()))
         expected = torch.stack(masked).mean(), torch.stack(denoised).mean()
         assert_close(objectives.recalled(model, sides[kind], hidden), expected)
@@ -149,8 +151,9 @@ class TestPositionsThatCount:
             expected["forward"] += decoder_loss(model, memory, target, target.ids[0].tolist()) / 3
             expected["backward"] += decoder_loss(model, reverse, source, source.ids[0].tolist()) / 3
             if kind == "recognition":
-                scores = model.output(model.ctc_head(memory[0]))[0, :, : model.config.text_ids].log_softmax(-1)
-                expected["ctc"] += F.ctc_loss(scores, target.ids[0], source.lengths, target.lengths, mu2slam.BLANK) / 3
+                scores = model.ctc_logits(memory[0])[0].log_softmax(-1)
+                loss = F.ctc_loss(scores, target.ids[0], source.lengths, target.lengths, mu2slam.BLANK)
+                expected["ctc"] += target.weights[0] * loss / 3
         losses = made[0].losses(kind, *sides[kind])
         assert losses.keys() == {*expected, "masked", "denoising"}
         assert_close({name: losses[name] for name in expected}, expected)
@@ -185,7 +188,7 @@ def test_each_losss_weight_in_a_step(kind, weights, made, monkeypatch):
         ("text", "denoising", {"decoder"}),
         ("recognition", "forward", {"subsampling", "decoder"}),
         ("recognition", "backward", {"decoder"}),
-        ("recognition", "ctc", {"subsampling", "ctc_head"}),
+        ("recognition", "ctc", {"subsampling", "ctc_head", "ctc_bias"}),
         ("speech-translation", "masked", {"subsampling", "masked_head"}),
         ("speech-translation", "denoising", {"subsampling", "decoder"}),
         ("text-translation", "forward", {"decoder"}),
@@ -199,7 +202,7 @@ def test_which_weights_get_gradients(kind, loss, reached, made, model, sides):
     source, target = [*sides[kind], None][:2]
     made[0].losses(kind, source, target)[loss].backward()
     for name, weight in model.named_parameters():
-        assert (weight.grad is not None) == (part(name) in {"shared", "layers", *reached}), name
+        assert (weight.grad is not None) == (part(name) in {"shared", "layers", "output", *reached}), name
     used = torch.cat([side.languages for side in (sides[kind][:1] if loss == "ctc" else sides[kind])])
     assert model.language_embedding.grad.any(1).nonzero()[:, 0].tolist() == used.unique().tolist()
 
@@ -212,6 +215,16 @@ def test_the_speech_tokenizer_is_the_contrastive_runs_nearest_entry_and_stays_fr
     mels = torch.randn(2, 30, 80)
     distances = torch.cdist(stacked(mels, 4), F.normalize(entries[:20], dim=1))
     assert torch.equal(model.speech_ids(mels), model.config.text_ids + distances.argmin(-1))
+
+
+def test_a_new_model_starts_at_the_frequencies_of_its_ids(model, sides):
+    """So the first steps ask nothing of the encoder that is the same for every input."""
+    for kind, uniform in (("text-translation", model.config.text_ids), ("recognition", model.config.speech_ids + 5)):
+        source, target = sides[kind]
+        plain = source._replace(weights=torch.ones(3))
+        assert objectives.written(model, objectives.encoded(model, target), plain) < np.log(uniform)
+    memory = objectives.encoded(model, sides["recognition"][0])[0]
+    assert (model.ctc_logits(memory).softmax(-1)[..., mu2slam.BLANK] - 0.8).abs().max() < 0.1
 
 
 def test_noise_replaces_its_share_with_near_neighbours(model):
@@ -253,7 +266,7 @@ class TestStages:
 
     def test_noise_changes_the_decoders_inputs_and_not_its_targets(self, model, sides, monkeypatch):
         (source, target), fed, wanted = sides["text-translation"], [], []
-        monkeypatch.setattr(objectives, "_mean", lambda logits, ids, counts: wanted.append(ids))
+        monkeypatch.setattr(objectives, "_mean", lambda logits, ids, *_: wanted.append(ids))
         with model.decoder.register_forward_pre_hook(lambda _, inputs: fed.append(inputs[0])):
             for noise in (0, 1):
                 objectives.written(model, objectives.encoded(model, source), target, noise)

@@ -1,6 +1,7 @@
 """The Mu2SLAM that a run starts from: new or pretrained, with the tokenizers and the languages that its data needs."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -10,14 +11,15 @@ from torch import Tensor
 
 import zoo
 from zoo.checkpoint.files import assign_weights, read_safetensors, stored_weights
-from zoo.errors import CheckpointError, OptionError
+from zoo.errors import AudioError, CheckpointError, OptionError
 from zoo.models import mu2slam
 from zoo.models.conformer import Conformer
-from zoo.models.mu2slam import Mu2SLAM, Mu2SLAMConfig
+from zoo.models.mu2slam import BLANK, END, MASK, Mu2SLAM, Mu2SLAMConfig
 from zoo.tasks.languages import find
 from zoo.tasks.task import load_model
 
 from . import pieces, starting
+from .data.corpus import Example
 from .settings import Mu2SLAMSettings
 
 # Each one's config, and SentencePiece's type of model.
@@ -26,6 +28,7 @@ SHAPES = {
     "new-mu2slam-characters": (mu2slam.CHARACTERS, "char"),
     "new-mu2slam-pieces": (mu2slam.PIECES, "unigram"),
 }
+PRIOR_CLIPS = 200
 # A codebook fits only the frames that it was learnt on.
 FRAMES = (
     "sample_rate",
@@ -68,7 +71,12 @@ class Start:
             )
 
     def model(
-        self, codes: Collection[str], labels: Collection[str], texts: Iterable[str], notes: dict[str, str]
+        self,
+        codes: Collection[str],
+        labels: Collection[str],
+        texts: list[str],
+        clips: list[Example],
+        notes: dict[str, str],
     ) -> Mu2SLAM:
         source, self.source = self.source, None
         languages = list(source.config.languages if source else ())
@@ -78,9 +86,10 @@ class Start:
         if source is not None:
             return _with_config(source, config)
 
-        tokenizer = pieces.noted(notes, lambda: self._pieces(list(texts)))
+        tokenizer = pieces.noted(notes, lambda: self._pieces(texts))
         model = Mu2SLAM(replace(config, text_ids=len(tokenizer)), tokenizer)
         model.speech_tokenizer.codebook.copy_(torch.tensor(0) if self.codebook is None else self.codebook)
+        _start_at_prior(model, [tokenizer.encode(text) for text in texts], clips)
         return model
 
     def _pieces(self, texts: list[str]) -> bytes:
@@ -88,6 +97,21 @@ class Start:
         least = len(set().union(*texts)) + 256 + len(mu2slam.SPECIAL) + 1
         options = {"model_type": SHAPES[self.settings.init][1], "control_symbols": ["<extra_id_0>"]}
         return pieces.learnt(texts or ["a"], max(self.config.text_ids, least), byte_fallback=True, **options)
+
+
+@torch.no_grad()
+def _start_at_prior(model: Mu2SLAM, texts: list[list[int]], clips: list[Example]) -> None:
+    """The biases start at each id's frequency. Or else the encoder would learn that, by losing its input."""
+    config, speech = model.config, [torch.zeros(0, dtype=torch.long)]
+    for clip in clips[:: len(clips) // PRIOR_CLIPS + 1]:
+        with suppress(AudioError):  # it is named when its turn comes
+            samples = zoo.audio.read(clip.audio, config.sample_rate)[None]
+            speech.append(model.speech_ids(model.encoder.features(samples, torch.tensor([samples.shape[1]]))[0])[0])
+    ids = torch.cat([torch.tensor([token for text in texts for token in text], dtype=torch.long), *speech])
+    counts = 1.0 + ids.bincount(minlength=model.output.out_features)
+    counts[[END, MASK]] += len(texts)
+    model.output.bias.copy_(torch.cat([(x / x.sum()).log() for x in counts.tensor_split([config.text_ids])]))
+    model.ctc_bias[BLANK] = 1.5 - model.output.bias[BLANK]  # about four frames in five
 
 
 def _pretrained(name: str) -> Mu2SLAM:

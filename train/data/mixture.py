@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 import numpy as np
 from torch import Tensor
 
-from .batches import JITTER, POOL, Loader
+from .batches import POOL, Loader
 from .corpus import Example
+
+JITTER = 0.6  # of a length. From batches of one length, a new encoder learns the length before anything else.
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class Mixture:
             for kind, size in sizes.items():
                 pool = self.drawn(kind, POOL * self.passes * size, rng)
                 pool = pool[np.argsort(self.lengths[pool] * rng.uniform(1, 1 + JITTER, len(pool)), kind="stable")]
-                parts.append(rng.permutation(pool.reshape(POOL, self.passes, size)))
+                parts.append(rng.permutation(pool.reshape(-1, size)).reshape(POOL, self.passes, size))
             yield from np.concatenate(parts, 2).reshape(POOL, -1)
 
 

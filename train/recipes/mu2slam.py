@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,7 @@ FINE_TUNING = {
 }
 NOISE = 0.06
 MAX_BYTES = 1000  # of a text
-TOKENIZER_SAMPLE = 20_000  # examples of each kind
+SAMPLE = 20_000  # examples of each kind
 
 
 class Mu2SLAMRecipe(AudioRecipe):
@@ -130,18 +131,23 @@ class Mu2SLAMRecipe(AudioRecipe):
         if self.stage == "pretrain" and set(self.present) & set(SPOKEN):
             self.start.insist_on_codebook()
         codes = {code for direction in directions for code in direction} - {"", LABEL}
-        self.model = self.start.model(codes, labels, self._sample(corpus), self.notes)
+        sample = list(self._sample(corpus))
+        texts = [text for example in sample for text in example.target[2::2] if text]
+        clips = [example for example in sample if example.source is not None]
+        self.model = self.start.model(codes, labels, texts, clips, self.notes)
+        assert self.model.tokenizer is not None
+        self.usual_tokens = fmean([len(self.model.tokenizer.encode(text)) for text in texts[::10]] or [1])
+        self.usual_frames = fmean([clip.length for clip in clips] or [1]) * self.rate / self.model.encoder.hop
         known = self.model.config.languages
         self.language_ids = {code: known.index(find(code, known) or "") for code in codes} | {LABEL: 0}
         if unknown := sorted(code for code in self.dev_languages - {LABEL} if find(code, known) is None):
             raise ManifestError(f"the dev set has {', '.join(unknown)}, and the training set only {', '.join(known)}")
 
-    def _sample(self, corpus: Corpus) -> Iterator[str]:
-        """Texts for a new tokenizer, drawn as in training, so that a small language gets pieces too."""
+    def _sample(self, corpus: Corpus) -> Iterator[Example]:
+        """Drawn as in training, so that a small language gets pieces in a new tokenizer too."""
         rng = np.random.default_rng(self.settings.seed)
         for kind in np.unique(self.kinds):
-            for example in corpus.read(self.mixture.drawn(kind, min(TOKENIZER_SAMPLE, len(corpus)), rng)):
-                yield from filter(None, example.target[2::2])
+            yield from corpus.read(self.mixture.drawn(kind, min(SAMPLE, len(corpus)), rng))
 
     def plan(self, corpus: Corpus, processes: int) -> Mixture:
         settings = self.settings
@@ -206,13 +212,15 @@ class Mu2SLAMRecipe(AudioRecipe):
     def _speech(self, languages: Sequence[str], waveform: Tensor, lengths: Tensor) -> Side:
         mels, frames = self.model.encoder.features(waveform[:, : int(lengths.max())], lengths)
         counts = -(-frames // self.model.config.subsampling)
-        return Side(Modality.SPEECH, self._languages(languages), mels, frames, self.model.speech_ids(mels), counts)
+        ids, weights = self.model.speech_ids(mels), (counts + 1) / (self.usual_frames + 1)
+        return Side(Modality.SPEECH, self._languages(languages), mels, frames, ids, counts, weights)
 
     def _text(self, languages: Sequence[str], texts: Sequence[str]) -> Side:
         assert self.model.tokenizer is not None
         ids, lengths = padded([self.model.tokenizer.encode(text) for text in texts], self.device)
         modality = Modality.LABEL if languages[0] == LABEL else Modality.TEXT
-        return Side(modality, self._languages(languages), ids, lengths, ids, lengths)
+        weights = (lengths + 1) / (self.usual_tokens + 1)
+        return Side(modality, self._languages(languages), ids, lengths, ids, lengths, weights)
 
     def _languages(self, codes: Sequence[str]) -> Tensor:
         return torch.tensor([self.language_ids[code] for code in codes], device=self.device)

@@ -1,4 +1,4 @@
-"""Mu2SLAM's losses. Each is the mean over a batch of each example's mean over the positions that count.
+"""Mu2SLAM's losses. Each is a weighted mean over a batch of each example's mean over the positions that count.
 
 unpaired x      masked      the encoder reads x with spans hidden, and names each hidden id
                 denoising   the decoder writes the hidden spans, with MASK before each, as T5's does
@@ -35,6 +35,8 @@ class Side(NamedTuple):
     ids: Tensor
     """[B, T], one for each of the encoder's positions."""
     lengths: Tensor
+    weights: Tensor
+    """[B]: each row's length over the usual one. So a position counts alike in any batch, pass or process."""
 
 
 def hidden_spans(side: Side, share: float, span: int) -> Tensor:
@@ -67,7 +69,7 @@ def written(model: Mu2SLAM, memory: Memory, target: Side, noise: float = 0.0) ->
     condition = model.condition(target.languages, target.modality)
     states = model.decoder(F.pad(inputs, (1, 0), value=START), *memory, condition=condition)
     counts = length_mask(target.lengths + 1, wanted.shape[1])
-    return _mean(model.output(states[counts]), wanted, counts)
+    return _mean(model.logits(states[counts], target.modality), wanted, counts, target.weights)
 
 
 def recalled(model: Mu2SLAM, sides: list[Side], hidden: list[Tensor]) -> tuple[Tensor, Tensor]:
@@ -77,7 +79,7 @@ def recalled(model: Mu2SLAM, sides: list[Side], hidden: list[Tensor]) -> tuple[T
     for side, places in zip(sides, hidden, strict=True):
         rows, columns = places.nonzero(as_tuple=True)
         states = memory[0][rows, start[rows] + columns]  # [N, D]
-        masked.append(_mean(model.output(model.masked_head(states)), side.ids, places))
+        masked.append(_mean(model.logits(model.masked_head(states), side.modality), side.ids, places, side.weights))
         denoised.append(written(model, memory, spans_of(side, places)))
         start = start + side.lengths
     return torch.stack(masked).mean(), torch.stack(denoised).mean()
@@ -93,9 +95,9 @@ def spans_of(side: Side, hidden: Tensor) -> Side:
 
 def spelled(model: Mu2SLAM, memory: Memory, transcript: Side) -> Tensor:
     """CTC, over the text ids. A clip with too few frames for its transcript counts for nothing."""
-    logits = model.output(model.ctc_head(memory[0]))[..., : model.config.text_ids]  # [B, S, text ids]
-    log_probs = logits.float().log_softmax(-1).transpose(0, 1)
-    return F.ctc_loss(log_probs, transcript.ids, memory[1].sum(1), transcript.lengths, BLANK, zero_infinity=True)
+    log_probs, counts = model.ctc_logits(memory[0]).float().log_softmax(-1).transpose(0, 1), transcript.lengths
+    losses = F.ctc_loss(log_probs, transcript.ids, memory[1].sum(1), counts, BLANK, "none", zero_infinity=True)
+    return (losses * transcript.weights / counts).mean()
 
 
 @torch.no_grad()
@@ -110,7 +112,7 @@ def with_neighbours(model: Mu2SLAM, ids: Tensor, share: float) -> Tensor:
     return ids.masked_scatter(chosen, nearest.gather(1, picks))
 
 
-def _mean(logits: Tensor, ids: Tensor, counts: Tensor) -> Tensor:
+def _mean(logits: Tensor, ids: Tensor, counts: Tensor, weights: Tensor) -> Tensor:
     """Of the logits [N, V] at the N places of [B, T] that count."""
-    weights = (1 / counts.sum(1, keepdim=True)).expand_as(counts)[counts]
+    weights = (weights / counts.sum(1))[:, None].expand_as(counts)[counts]
     return (F.cross_entropy(logits.float(), ids[counts], reduction="none") * weights).sum() / len(counts)

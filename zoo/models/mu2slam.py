@@ -10,6 +10,7 @@ The decoder's language and modality say what it is to write. Its V ids are those
 No code or weights are public; docs/mu2slam.md says which details are the paper's and which are ours.
 """
 
+import re
 from dataclasses import dataclass, fields, replace
 from enum import IntEnum
 
@@ -17,7 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..layers import checked_lengths, length_mask, sinusoids, stacked
+from ..layers import centre, checked_lengths, length_mask, sinusoids, stacked
 from ..tokenizer import Tokenizer
 from .conformer import Conformer, ConformerConfig
 from .transformer import TransformerConfig, TransformerDecoder
@@ -96,14 +97,16 @@ class Mu2SLAM(nn.Module):
         super().__init__()
         self.config, self.tokenizer, dim = config, tokenizer, config.dim
         self.speech_tokenizer = SpeechTokenizer(config)
-        self.language_embedding = nn.Parameter(torch.randn(len(config.languages), dim) * dim**-0.5)
-        self.modality_embedding = nn.Parameter(torch.randn(len(Modality), dim) * dim**-0.5)
+        self.language_embedding = nn.Parameter(torch.randn(len(config.languages), dim) * dim**-0.5 / 2)
+        self.modality_embedding = nn.Parameter(torch.randn(len(Modality), dim) * dim**-0.5 / 2)
         self.encoder = Conformer(config.for_encoder())
         self.decoder = TransformerDecoder(config.for_decoder())  # whose embedding is the encoder's too
-        self.output = nn.Linear(dim, config.text_ids + config.speech_ids, bias=False)
+        self.output = nn.Linear(dim, config.text_ids + config.speech_ids)
         self.output.weight = self.decoder.embedding.weight
         # Each leads from the encoder to the output layer.
         self.masked_head, self.ctc_head = nn.Linear(dim, dim), nn.Linear(dim, dim)
+        self.ctc_bias = nn.Parameter(torch.zeros(config.text_ids))
+        _initialize(self)
 
     def forward(
         self, source: Tensor, languages: Tensor, target: Tensor, target_languages: Tensor,
@@ -111,7 +114,8 @@ class Mu2SLAM(nn.Module):
     ) -> Tensor:  # fmt: skip
         """Samples [B, N] or text ids [B, S], and target ids [B, T] from START on -> logits [B, T, V]."""
         memory, mask = self.encode(source, languages, lengths)
-        return self.output(self.decoder(target, memory, mask, condition=self.condition(target_languages, modality)))
+        states = self.decoder(target, memory, mask, condition=self.condition(target_languages, modality))
+        return self.logits(states, modality)
 
     def encode(self, source: Tensor, languages: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Samples [B, N] or text ids [B, S], with their lengths [B] -> the memory [B, S, D] and its mask [B, S]."""
@@ -133,6 +137,8 @@ class Mu2SLAM(nn.Module):
                 frames = hidden.repeat_interleave(self.config.subsampling, 1)[:, : source.shape[1]]
                 source = source.masked_fill(frames[:, :, None], 0)
             x, lengths = self.encoder.subsampling(source.to(self.modality_embedding.dtype), lengths)
+            # Like a text's embeddings: of length 1, and with no part that all positions share.
+            x = F.normalize(centre(x, lengths)[0], dim=2, eps=1e-3).to(table.weight.dtype)
         if hidden is not None:
             x = torch.where(hidden[:, :, None], table.weight[MASK], x)
         # The layers know only distances, and the decoder finds its place in the source sooner with positions.
@@ -149,6 +155,25 @@ class Mu2SLAM(nn.Module):
         language = 0 if modality == Modality.LABEL else self.language_embedding[languages]
         return (self.modality_embedding[modality].expand(len(languages), -1) + language)[:, None]
 
+    def logits(self, states: Tensor, modality: Modality) -> Tensor:
+        """[..., D] -> [..., V], where the other modality's ids are impossible, but for the special ones."""
+        logits, split = self.output(states), self.config.text_ids
+        logits[..., slice(len(SPECIAL), split) if modality == Modality.SPEECH else slice(split, None)] = -torch.inf
+        return logits
+
+    def ctc_logits(self, memory: Tensor) -> Tensor:
+        """[B, S, D] -> [B, S, text ids], of which BLANK is one."""
+        return self.output(self.ctc_head(memory))[..., : self.config.text_ids] + self.ctc_bias
+
     def speech_ids(self, mels: Tensor) -> Tensor:
         """[B, F, mels] -> [B, S]: what the decoder writes for this speech."""
         return self.config.text_ids + self.speech_tokenizer(mels)
+
+
+@torch.no_grad()
+def _initialize(model: Mu2SLAM) -> None:
+    """Each encoder layer starts close to the identity, and the logits close to the output layer's bias."""
+    for name, weight in model.named_parameters():
+        if re.fullmatch(r"(encoder\.layers\..*\.(down|output)|masked_head|ctc_head)\.\w+", name):
+            weight.mul_(0.1)
+    model.get_parameter("decoder.norm.weight").fill_(0.3)

@@ -28,7 +28,7 @@ class Transcriber(SpeechTranslator):
 
     def _output(self, best: Hypothesis, memory: Tensor) -> Any:
         assert self.model.tokenizer is not None
-        logits = self.model.output(self.model.ctc_head(memory))[:, : len(self.vocabulary)]
+        logits = self.model.ctc_logits(memory)[:, : len(self.vocabulary)]
         return best, self._words(self.model.tokenizer.decode(best.ids), logits.float().cpu())
 
     def _words(self, text: str, logits: Tensor) -> tuple[Word, ...]:
