@@ -1,7 +1,7 @@
 """Time full-size Conformer models beside NeMo on the CPU, and print the table.
 
 NeMo saves the models, with random weights. Each contender has its own process and goes from samples in memory to
-its answer, in float32, one clip at a time. SLU is made to write exactly 100 tokens, by banning the ones that end it.
+its answer, one clip at a time. SLU is made to write exactly 100 tokens, by banning the ones that end it.
 """
 
 import copy
@@ -31,6 +31,7 @@ WORKLOADS = {
     "CTC, 3 s": ("ctc", 3, None),
     "CTC, 15 s": ("ctc", 15, None),
 }
+OURS = {"speech-zoo": "float32", "speech-zoo, int8": "int8"}
 FIRST_RESULT = """
 import sys
 from nemo.collections.asr import models
@@ -46,11 +47,13 @@ def speech(folder, seconds):
     return np.resize(np.load(folder / "speech.npy"), seconds * 16_000)
 
 
-def zoo_engine(folder):
+def zoo_engine(folder, precision):
     import zoo
 
     kinds = {"slu": zoo.SLU, "langid": zoo.LangID, "ctc": zoo.ASR}
-    tasks = {name: kind.load(folder / name / "model.nemo", device="cpu") for name, kind in kinds.items()}
+    tasks = {
+        name: kind.load(folder / name / "model.nemo", device="cpu", precision=precision) for name, kind in kinds.items()
+    }
     tasks["slu"].model.output.bias.data[END_IDS] = -1e4
     tasks["search"] = zoo.SLU(copy.copy(tasks["slu"].model))
     with torch.no_grad():
@@ -96,7 +99,7 @@ def nemo_engine(folder):
 
 def contend(name, folder):
     def build():
-        run = (zoo_engine if name == "speech-zoo" else nemo_engine)(folder)
+        run = nemo_engine(folder) if name == "NeMo" else zoo_engine(folder, OURS[name])
         return lambda inputs: run(*inputs)
 
     def load(workload):
@@ -121,7 +124,7 @@ def compare(folder):
     subprocess.run([NEMO, REFERENCES / "make_nemo.py", "--full-size", folder], check=True, capture_output=True)
     np.save(folder / "speech.npy", zoo.audio.read(SAMPLE).numpy())
     contenders, times, answers = {}, defaultdict(list), defaultdict(set)
-    for name in ("speech-zoo", "NeMo"):
+    for name in (*OURS, "NeMo"):
         contenders[name] = Contender("conformer.py", name, folder, NEMO)
         contenders[name].run("CTC, 3 s")
     # Contenders take turns, so that a machine whose speed drifts treats them alike.
@@ -131,21 +134,31 @@ def compare(folder):
             for _ in range(1 if "beam" in workload else 3):
                 answer = contender.run(workload)
                 times[workload, name].append(answer["seconds"])
-                answers[workload].add(answer["texts"])
+                answers[workload].update([answer["texts"]] * (OURS.get(name) != "int8"))
     for contender in contenders.values():
         contender.process.communicate()
 
     for model, command in 3 * [("langid", "identify"), ("ctc", "transcribe")]:
         path, workload = folder / model / "model.nemo", f"Process start to first result, `zoo {command}`"
         ours = [sys.executable, "-m", "zoo", command, SAMPLE, f"--model={path}", "--device=cpu", "--format=jsonl"]
-        times[workload, "speech-zoo"].append(first_result(ours))
+        for name, precision in OURS.items():
+            times[workload, name].append(first_result([*ours, f"--precision={precision}"]))
         times[workload, "NeMo"].append(first_result([NEMO, "-c", FIRST_RESULT, model, path, SAMPLE]))
 
-    print("\n| Median time | speech-zoo | NeMo | Ratio | Same answer |\n" + "| --- " * 5 + "|")
+    print("\n| Median time (NeMo's over it) | float32 | int8 | NeMo | Same answer in float32 |\n" + "| --- " * 5 + "|")
     for workload in dict.fromkeys(workload for workload, _ in times):
-        ours, theirs = (statistics.median(times[workload, name]) for name in contenders)
+        *ours, theirs = (statistics.median(times[workload, name]) for name in contenders)
         same = {0: "", 1: "Yes"}.get(len(answers[workload]), "No")
-        print(f"| {workload} | {ours:.3f} s | {theirs:.3f} s | {theirs / ours:.2f}x | {same} |")
+        cells = " | ".join(f"{seconds:.3f} s ({theirs / seconds:.2f}x)" for seconds in ours)
+        print(f"| {workload} | {cells} | {theirs:.3f} s | {same} |")
+
+    with torch.no_grad():
+        waveform = torch.from_numpy(speech(folder, 6))[None]
+        for model in ("langid", "ctc"):
+            plain, rounded = (
+                zoo.load(folder / model / "model.nemo", precision=p).encoder(waveform)[0] for p in OURS.values()
+            )
+            print(f"{model}: int8's error in the encoder's output is {(rounded - plain).norm() / plain.norm():.1%}")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """One contender, in a process of its own: `engines.py NAME FOLDER`.
 
 For each workload named on standard input, it turns the clips in FOLDER/<workload>.npz into text, and answers
-with a line of JSON. Every contender goes from samples in memory to text, in float32, on all the CPU's cores.
+with a line of JSON. Every contender goes from samples in memory to text on all the CPU's cores, in float32
+unless its name says int8.
 """
 
 import sys
@@ -14,10 +15,10 @@ from contenders import serve
 MODEL = "facebook/wav2vec2-base-960h"
 
 
-def zoo_engine(packed):
+def zoo_engine(packed, precision="float32"):
     import zoo
 
-    asr = zoo.ASR.load(MODEL, device="cpu") if packed else zoo.ASR(zoo.load(MODEL))
+    asr = zoo.ASR.load(MODEL, device="cpu", precision=precision) if packed else zoo.ASR(zoo.load(MODEL))
     return lambda clips: [result.text for result in asr(clips, sample_rate=16_000)]
 
 
@@ -50,7 +51,7 @@ def transformers_engine(batch_size=1, compiled=False):
     return peer(torch.no_grad()(lambda values: model(torch.from_numpy(values)).logits), batch_size)
 
 
-def onnx_engine(folder, fused=False):
+def onnx_engine(folder, fused=False, int8=False):
     """One clip at a time. Batches are slower here too, and leave its memory arena holding many gigabytes."""
     import onnxruntime
 
@@ -64,6 +65,12 @@ def onnx_engine(folder, fused=False):
 
         optimized = optimize_model(str(path), model_type="bert", num_heads=12, hidden_size=768)
         optimized.save_model_to_file(str(path := folder / "fused.onnx"))
+    if int8:  # its convolutions in 8 bits are both slower and far less accurate
+        from onnx import TensorProto
+        from onnxruntime.quantization import quantize_dynamic
+
+        kinds, extra = ["MatMul", "Attention"], {"DefaultTensorType": TensorProto.FLOAT}
+        quantize_dynamic(path, path := folder / "int8.onnx", kinds, per_channel=True, extra_options=extra)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
@@ -72,12 +79,14 @@ def onnx_engine(folder, fused=False):
 
 ENGINES = {
     "speech-zoo": lambda folder: zoo_engine(packed=True),
+    "speech-zoo, int8": lambda folder: zoo_engine(packed=True, precision="int8"),
     "speech-zoo, not packed": lambda folder: zoo_engine(packed=False),
     "transformers": lambda folder: transformers_engine(),
     "transformers, batch 8": lambda folder: transformers_engine(batch_size=8),
     "transformers, torch.compile": lambda folder: transformers_engine(compiled=True),
     "ONNX Runtime": lambda folder: onnx_engine(folder),
     "ONNX Runtime, fused": lambda folder: onnx_engine(folder, fused=True),
+    "ONNX Runtime, int8": lambda folder: onnx_engine(folder, int8=True),
 }
 
 

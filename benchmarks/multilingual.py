@@ -2,14 +2,11 @@
 
 import argparse
 import json
-import statistics
 import tempfile
-import time
-from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
-from contenders import Contender, install_peers
+from contenders import install_peers, take_turns
 from whisper_engines import ENGINES, RATE
 
 import zoo
@@ -19,24 +16,6 @@ from zoo.text.language_metrics import language_scores
 from zoo.text.metrics import error_rates
 
 PART, LONG_SECONDS = 32, 180  # clips in one turn, and how much of them is joined into one recording
-
-
-def take_turns(folder, names, workloads):
-    """By contender and workload, the median time and the answers. Short turns treat all alike if the machine drifts."""
-    contenders, times, answers = {}, defaultdict(list), {}
-    for name in names:
-        contenders[name] = Contender("whisper_engines.py", name, folder)
-        contenders[name].run(workloads[0])
-    for workload in workloads:
-        for name, contender in contenders.items():
-            if name == "speech-zoo" or not workload.startswith("candidates"):
-                time.sleep(0.3)  # the last one's threads spin for a while
-                answer = contender.run(workload)
-                times[name, workload].append(answer["seconds"])
-                answers[name, workload] = answer["texts"]
-    for contender in contenders.values():
-        contender.process.communicate()
-    return {key: statistics.median(values) for key, values in times.items()}, answers
 
 
 def measure(args, folder):
@@ -65,7 +44,9 @@ def measure(args, folder):
         columns[f"Among their {len(candidates)} languages"] = [f"candidates {part}" for part in parts], truths
     names = [name for name in args.contenders if args.task == "asr" or "word times" not in name]
     workloads = 6 * [f"{args.task} short"] + [workload for own, _ in columns.values() for workload in own]
-    times, answers = take_turns(folder, names, workloads)
+    times, answers, _ = take_turns(
+        "whisper_engines.py", folder, names, workloads, lambda name, w: "candidates" in w and "speech-zoo" not in name
+    )
 
     def cell(name, workloads, truths):
         if (name, workloads[0]) not in times:

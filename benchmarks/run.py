@@ -33,7 +33,7 @@ print(transformers.pipeline("automatic-speech-recognition", "{MODEL}", device="c
 """
 
 
-def throughput(folder, rows, rounds):
+def throughput(folder, rows, rounds, names):
     clips = [zoo.audio.read(row.audio).numpy() for row in rows] or [zoo.audio.read(SAMPLE).numpy()]
     speech = np.resize(np.concatenate(clips), 15 * 16_000)
     parts = {f"part {start}": clips[start : start + PART] for start in range(0, len(rows), PART)}
@@ -42,10 +42,10 @@ def throughput(folder, rows, rounds):
     workloads = ["3 s", "15 s", *(["whole set"] if rows else [])]
 
     contenders = {}
-    for name in ENGINES:
+    for name in names:
         contenders[name] = Contender("engines.py", name, folder)
         contenders[name].run("3 s")
-    times, texts = defaultdict(list), {}
+    times, texts, memory = defaultdict(list), {}, {}
     # Contenders take short turns, so that a machine whose speed drifts treats them alike.
     for workload, runs in rounds * (5 * [("3 s", 5)] + 3 * [("15 s", 2)] + [(part, 1) for part in parts]):
         for name, contender in contenders.items():
@@ -54,17 +54,23 @@ def throughput(folder, rows, rounds):
             for _ in range(runs):
                 answer = contender.run(workload)
                 times[name, workload].append(answer["seconds"])
-                texts[name, workload] = answer["texts"]
+                texts[name, workload], memory[name] = answer["texts"], answer["gibibytes"]
     for contender in contenders.values():
         contender.process.communicate()
 
     median = {key: statistics.median(values) for key, values in times.items()}
-    columns = ["Median time (and over ours)", *workloads, *(["WER", "Same text as transformers"] if rows else [])]
+    columns = [
+        "Median time (and over ours)",
+        *workloads,
+        "Peak memory",
+        *(["WER", "Same text as transformers"] if rows else []),
+    ]
     print("\n| " + " | ".join(columns) + " |\n" + "| --- " * len(columns) + "|")
-    median |= {(name, "whole set"): sum(median[name, part] for part in parts) for name in ENGINES}
-    texts = {name: [text for part in parts for text in texts[name, part]] for name in ENGINES}
-    for name in ENGINES:
+    median |= {(name, "whole set"): sum(median[name, part] for part in parts) for name in names}
+    texts = {name: [text for part in parts for text in texts[name, part]] for name in names}
+    for name in names:
         cells = [f"{median[name, w]:.3f} s ({median[name, w] / median['speech-zoo', w]:.2f}x)" for w in workloads]
+        cells.append(f"{memory[name]:.2f} GiB")
         if rows:
             scores = error_rates(zip((row.text for row in rows), texts[name], strict=True), case_only)
             same = sum(ours == theirs for ours, theirs in zip(texts[name], texts["transformers"], strict=True))
@@ -78,8 +84,10 @@ def start_up(folder, rounds):
     with wave.open(str(clip), "wb") as file:
         file.setparams((1, 2, 16_000, 0, "NONE", ""))
         file.writeframes((zoo.audio.read(SAMPLE).clamp(-1, 1) * 32767).short().numpy().tobytes())
+    ours = [sys.executable, "-m", "zoo", "transcribe", "--device=cpu", f"--model={MODEL}", clip]
     commands = {
-        "zoo transcribe": [sys.executable, "-m", "zoo", "transcribe", "--device=cpu", f"--model={MODEL}", clip],
+        "zoo transcribe": ours,
+        "zoo transcribe --precision int8": [*ours, "--precision=int8"],
         "transformers pipeline": [PEERS, "-c", PIPELINE, clip],
     }
     times, offline = defaultdict(list), os.environ | {"HF_HUB_OFFLINE": "1"}
@@ -100,9 +108,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("manifest", nargs="?", help="English clips with transcripts; without it, only the sample")
     parser.add_argument("--rounds", type=int, default=1, help="more rounds give steadier medians")
+    parser.add_argument("--contenders", nargs="+", choices=list(ENGINES), default=list(ENGINES))
     args = parser.parse_args()
     install_peers()
     print(f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}")
     with tempfile.TemporaryDirectory() as scratch:
-        throughput(Path(scratch), references(args.manifest) if args.manifest else [], args.rounds)
+        throughput(Path(scratch), references(args.manifest) if args.manifest else [], args.rounds, args.contenders)
         start_up(Path(scratch), args.rounds)

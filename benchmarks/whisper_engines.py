@@ -1,6 +1,7 @@
 """One contender of multilingual.py, in a process of its own: `whisper_engines.py NAME FOLDER`.
 
-Each goes from samples in memory to texts or language codes, in float32, greedily, on all the CPU's cores.
+Each goes greedily from samples in memory to texts or language codes, on all the CPU's cores, in float32 unless its
+name says int8.
 """
 
 import json
@@ -14,10 +15,10 @@ from contenders import serve
 RATE = 16_000
 
 
-def zoo_engine(folder, model, language, candidates):
+def zoo_engine(folder, model, language, candidates, precision="float32"):
     import zoo
 
-    asr = zoo.ASR.load(model, device="cpu")
+    asr = zoo.ASR.load(model, device="cpu", precision=precision)
     langid = zoo.LangID(asr.model)
     return {
         "asr": lambda clips: [found.text for found in asr(clips, sample_rate=RATE, language=language)],
@@ -57,13 +58,13 @@ def transformers_engine(folder, model, language, candidates, batch_size=1):
     return {"asr": batched(transcribe), "langid": batched(identify)}
 
 
-def faster_whisper_engine(folder, model, language, candidates, word_times=False):
+def faster_whisper_engine(folder, model, language, candidates, word_times=False, precision="float32"):
     import ctranslate2
     import faster_whisper
 
     if not (path := folder / "ctranslate2").exists():
         ctranslate2.converters.TransformersConverter(model, copy_files=["tokenizer.json"]).convert(str(path))
-    network = faster_whisper.WhisperModel(str(path), "cpu", compute_type="float32", cpu_threads=torch.get_num_threads())
+    network = faster_whisper.WhisperModel(str(path), "cpu", compute_type=precision, cpu_threads=torch.get_num_threads())
     options = {"language": language, "beam_size": 1, "temperature": 0, "word_timestamps": word_times}
 
     def transcribe(clip):
@@ -78,10 +79,12 @@ def faster_whisper_engine(folder, model, language, candidates, word_times=False)
 
 ENGINES = {
     "speech-zoo": zoo_engine,
+    "speech-zoo, int8": lambda *settings: zoo_engine(*settings, precision="int8"),
     "transformers": transformers_engine,
     "transformers, batch 8": lambda *settings: transformers_engine(*settings, batch_size=8),
     "faster-whisper": faster_whisper_engine,
     "faster-whisper, word times": lambda *settings: faster_whisper_engine(*settings, word_times=True),
+    "faster-whisper, int8": lambda *settings: faster_whisper_engine(*settings, precision="int8"),
 }
 
 

@@ -9,9 +9,8 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from .. import catalog
+from .. import catalog, runtime
 from ..errors import CheckpointError
-from ..runtime import place
 from . import cache, format, from_nemo, from_transformers, hub, web
 
 __all__ = ["DEFAULT_MODEL", "convert", "load", "save"]
@@ -32,20 +31,14 @@ def load(
 
     `into` receives the weights, for a checkpoint saved from a model with modules of your own.
     """
-    source = _locate(model)
-    ours = isinstance(source, Path) and format.is_ours(source)
+    source, target = _locate(model), runtime.checked_place(device, precision)
     if into is not None:
-        if not ours:
+        if not (isinstance(source, Path) and format.is_ours(source)):
             raise CheckpointError(f"{model}: into= needs a folder that zoo.save or zoo convert wrote")
-        format.read_into(loaded := into, Path(source), _base)
-    elif isinstance(source, str):
-        is_web = web.is_address(source)
-        loaded = cache.MODELS.fetch(source, "web", lambda: _from_web(source)) if is_web else _from_hub(source)
-    elif ours:
-        loaded = format.read(source, _base)
-    else:
-        loaded = cache.MODELS.fetch(str(source.resolve()), cache.local_version(source), lambda: _read(source))
-    return place(loaded, device, precision).eval()
+        format.read_into(into, source, _base)
+    elif precision == "int8":
+        return _in_int8(source).eval()
+    return runtime.place((_in_floats(source) if into is None else into).eval(), target, precision)
 
 
 def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
@@ -62,6 +55,30 @@ def convert(model: str | os.PathLike[str], folder: str | os.PathLike[str]) -> No
         save(_read(source), folder)
     else:
         save(_from_web(source) if web.is_address(source) else _read(hub.download(source)), folder)
+
+
+def _in_floats(source: Path | str) -> nn.Module:
+    if isinstance(source, str):
+        is_web = web.is_address(source)
+        return cache.MODELS.fetch(source, "web", lambda: _from_web(source)) if is_web else _from_hub(source)
+    if format.is_ours(source):
+        return format.read(source, _base)
+    return cache.MODELS.fetch(str(source.resolve()), cache.local_version(source), lambda: _read(source))
+
+
+def _in_int8(source: Path | str) -> nn.Module:
+    """Each version of a source is rounded once."""
+
+    def version() -> str | None:
+        if isinstance(source, Path):
+            return cache.local_version(source)
+        return "web" if web.is_address(source) else hub.downloaded_version(source)
+
+    name = f"{source.resolve() if isinstance(source, Path) else source}-int{runtime.int8.weight_bits()}"
+    if found := cache.INT8_MODELS.find(name, known := version()):
+        return found
+    model = _in_floats(source).eval()
+    return cache.INT8_MODELS.add(name, known or version() or "unknown", lambda: model)
 
 
 def _base(name: str) -> nn.Module:

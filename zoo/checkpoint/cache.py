@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from ..errors import CheckpointError, reason
-from . import format
+from . import format, int8
 
-# Raise this when a converter's output changes, so that older conversions are made again.
+# Raise this when a converter's output, or the rounding to int8, changes, so that older conversions are made again.
 CONVERTERS_VERSION = 1
 
 Item = TypeVar("Item")
@@ -77,6 +77,7 @@ class Store(Generic[Item]):
 
 
 MODELS = Store(partial(format.read, mapped=True), lambda model, folder: format.write(model, folder))
+INT8_MODELS = Store(int8.read, int8.write)
 
 
 def _shelf(source: str) -> Path:

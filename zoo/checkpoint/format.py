@@ -61,6 +61,16 @@ def is_ours(folder: Path) -> bool:
 
 def read(folder: Path, load_base: LoadBase | None = None, *, mapped: bool = False) -> nn.Module:
     """`mapped` leaves the weights as views of the file, which is quicker, but safe only if nobody rewrites it."""
+    model, config, tensors = opened(folder)
+    if not mapped:
+        for name in tensors:
+            tensors[name] = tensors[name].clone()
+    assign_weights(model, _weights_for(model, tensors, config, load_base, folder))
+    return model
+
+
+def opened(folder: Path) -> tuple[nn.Module, dict[str, Any], dict[str, Tensor]]:
+    """The model with all but its weights, its config, and the stored tensors."""
     config, attributes, tensors = _read_files(folder)
     if custom := config.get("custom_modules"):
         raise CheckpointError(
@@ -68,12 +78,8 @@ def read(folder: Path, load_base: LoadBase | None = None, *, mapped: bool = Fals
             "build that model and call zoo.load(folder, into=model)"
         )
     model = build(config, attributes, folder / CONFIG)
-    if not mapped:
-        for name in tensors:
-            tensors[name] = tensors[name].clone()
-    assign_weights(model, _weights_for(model, tensors, config, load_base, folder))
     vars(model).update(attributes)
-    return model
+    return model, config, tensors
 
 
 def read_into(model: nn.Module, folder: Path, load_base: LoadBase) -> None:
@@ -136,8 +142,10 @@ def _read_tokenizer(folder: Path, settings: dict[str, Any]) -> Tokenizer | ByteP
     return make_tokenizer(model, settings, path)
 
 
-def write(model: nn.Module, folder: Path, adapter: Adapter | None = None) -> None:
-    """Write to a folder that holds no checkpoint, or over one of ours."""
+def write(
+    model: nn.Module, folder: Path, adapter: Adapter | None = None, weights: Mapping[str, Tensor] | None = None
+) -> None:
+    """Write to a folder that holds no checkpoint, or over one of ours. `weights` stand in for the model's."""
     model = _unwrapped(model)
     files, stamp = _small_files(model, folder, {} if adapter is None else {"base": adapter.described(model)})
     names = [*files, WEIGHTS]  # the config first, so that a folder is ours from its first file on
@@ -148,7 +156,7 @@ def write(model: nn.Module, folder: Path, adapter: Adapter | None = None) -> Non
         with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as staging:
             for name, content in files.items():
                 Path(staging, name).write_bytes(content)
-            weights = stored_weights(model) if adapter is None else adapter.tensors
+            weights = (weights or stored_weights(model)) if adapter is None else adapter.tensors
             save_file(_storable(weights), Path(staging, WEIGHTS), stamp)
             shutil.copymode(Path(staging, CONFIG), Path(staging, WEIGHTS))  # safetensors makes its file private
             for name in names:

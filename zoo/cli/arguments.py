@@ -229,7 +229,7 @@ def _lines(parser: argparse.ArgumentParser) -> None:
 def _model(parser: argparse.ArgumentParser, help: str, action: str = "store", required: bool = False) -> None:
     parser.add_argument("--model", action=action, required=required, help=help)
     parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:1, ...; default: a CUDA GPU if there is one")
-    parser.add_argument("--precision", choices=["float32", "float16", "bfloat16"], default="float32")
+    parser.add_argument("--precision", choices=["float32", "float16", "bfloat16", "int8"], default="float32")
     parser.add_argument(
         "--batch-size", type=_positive, metavar="N", help="the most inputs in a batch; default: by length"
     )

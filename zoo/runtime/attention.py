@@ -11,30 +11,34 @@ from ..layers import Attention, DotProduct
 from ..models.conformer import RelativeAttention, by_key
 from ..models.t5 import T5Attention
 from . import onednn
+from .int8 import Int8Weight
 from .twin import Twin, untouched
 
 
 class JointProjections(Twin):
-    """Queries, keys and values from one product, in a decoder's steps, where each call's fixed cost counts.
+    """Queries, keys and values from one product, where each call's fixed cost counts: in steps, and in 8 bits.
 
     The joint weight is a copy. It is made at the first step, and serves while none of the three is reached for.
     """
 
-    joint: tuple[list[Tensor], Tensor] | None = None
+    joint: tuple[list[Any], Any] | None = None
     heads: int
 
     def project(self, x: Tensor, step: bool = False) -> tuple[Tensor, ...]:
         layers: list[Any] = [self.query, self.key, self.value]
         parts: list[Any] = [vars(layer).get("packed") for layer in layers]
-        joint = self.joint
-        if not step or not self.applies(x) or not untouched(layers, (nn.Linear,)) or any(p is None for p in parts):
+        joint, kinds = self.joint, set(map(type, parts))
+        worth_it = kinds == {Int8Weight} or (step and kinds == {Tensor})
+        if not worth_it or not self.applies(x) or not untouched(layers, (nn.Linear,)):
+            return Attention.project(self, x)  # type: ignore[arg-type]
+        if joint is None or not all(map(operator.is_, joint[0], parts)):
+            self.joint = joint = parts, Int8Weight.joined(parts) if kinds == {Int8Weight} else _joined(parts)
+        if joint[1] is None:
             return Attention.project(self, x)  # type: ignore[arg-type]
         biases = [layer.bias for layer in layers]
         if present := [bias for bias in biases if bias is not None]:
             biases = [torch.zeros_like(present[0]) if bias is None else bias for bias in biases]
-        if joint is None or not all(map(operator.is_, joint[0], parts)):
-            self.joint = joint = parts, onednn.pack(torch.cat([part.to_dense() for part in parts]))
-        y = onednn.linear(x, joint[1], torch.cat(biases) if present else None)
+        y = joint[1](x, torch.cat(biases) if present else None)
         return y.view(*x.shape[:2], 3, self.heads, -1).permute(2, 0, 3, 1, 4).unbind()
 
     def release(self) -> None:
@@ -43,6 +47,11 @@ class JointProjections(Twin):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"joint": None}
+
+
+def _joined(parts: list[Tensor]) -> Callable[[Tensor, Tensor | None], Tensor]:
+    weight = onednn.pack(torch.cat([part.to_dense() for part in parts]))
+    return lambda x, bias: onednn.linear(x, weight, bias)
 
 
 class JointAttention(JointProjections, Attention):
@@ -68,7 +77,7 @@ class UnfusedDotProduct(Twin, DotProduct):
         return DotProduct.forward(self, query, key, value, mask)
 
 
-class LongRelativeAttention(Twin, RelativeAttention):
+class LongRelativeAttention(JointProjections, RelativeAttention):
     """On a long clip, holds the position scores of only one head at a time."""
 
     MIN_FRAMES = 200
