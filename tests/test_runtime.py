@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from conftest import ORACLE, TEXT_B, A, B, assert_close
+from conftest import MT5, MU2SLAM, ORACLE, TEXT_B, WHISPER, A, B, assert_close, nemo_file
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -177,3 +177,19 @@ def test_unavailable_options_are_named(option):
 def test_threads_share_a_model(asr):
     with ThreadPoolExecutor(5) as threads:
         assert [r.text for r in threads.map(asr, [A, B] * 10)] == [asr(A).text, asr(B).text] * 10
+
+
+@pytest.mark.parametrize("name", ["hubert", "conformer", "slu", "whisper", "t5", "mu2slam"])
+@torch.no_grad()
+def test_models_compile_with_no_graph_breaks(name):
+    waveform, lengths, ids = torch.randn(2, 8000), torch.tensor([8000, 5000]), torch.randint(5, 20, (2, 4))
+    source, inputs = {
+        "hubert": (ORACLE / "checkpoint", (waveform, lengths)),
+        "conformer": (nemo_file("langid"), (waveform, lengths)),
+        "slu": (nemo_file("slu"), (waveform, ids, lengths)),
+        "whisper": (WHISPER / "checkpoint", (waveform, ids, lengths)),
+        "t5": (MT5 / "checkpoint", (ids, ids, torch.tensor([4, 2]))),
+        "mu2slam": (MU2SLAM, (waveform, torch.arange(2), ids, torch.arange(2), lengths)),
+    }[name]
+    model = zoo.load(source)
+    assert_close(torch.compile(model, backend="eager", fullgraph=True)(*inputs), model(*inputs))

@@ -1,4 +1,5 @@
 import itertools
+import shutil
 import subprocess
 from collections import Counter
 from pathlib import Path
@@ -316,6 +317,15 @@ def test_covost_tables_give_three_tasks_in_the_languages_of_their_name(tmp_path)
         ("speech-translation", "fr", "", "zh-CN", '"开灯" 吧'),
         ("text-translation", "fr", TEXT_A, "zh-CN", '"开灯" 吧'),
     ]
+
+
+def test_lines_of_text_and_a_folder_for_each_language(options, tmp_path):
+    (tmp_path / "lines.txt").write_bytes("\ufeffgrüß dich\r\n\r\nhallo".encode())
+    shutil.copytree(Path(A).parent, tmp_path / "speech" / "fr", ignore=shutil.ignore_patterns("b.wav"))
+    _, spoken, _ = built("mu2slam", tmp_path, **options | {"train": tmp_path / "speech"})
+    assert [example.target[:2] for example in spoken] == [("speech", "fr")]
+    _, written, _ = built("mu2slam", tmp_path, **options | {"train": tmp_path / "lines.txt", "language": "de"})
+    assert [example.target[:3] for example in written] == [("text", "de", "grüß dich"), ("text", "de", "hallo")]
 
 
 def test_a_recording_that_has_gone_bad_gives_way_to_one_of_its_kind(tmp_path):

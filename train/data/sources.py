@@ -1,4 +1,4 @@
-"""The rows of whatever holds a data set: a manifest, Parquet files, a folder for each label, or one recording."""
+"""The rows of whatever holds a data set: a manifest, Parquet files, a folder for each label, a recording, or text."""
 
 import json
 import os
@@ -24,6 +24,8 @@ def records(path: str, columns: Sequence[str]) -> Iterator[Record | ZooError]:
         yield from _parquet(Path(path), columns)
     elif path.lower().endswith(manifest.SUFFIXES):
         yield from manifest.records(path, columns)
+    elif path.lower().endswith(".txt") and "text" in columns:
+        yield from _lines(Path(path))
     elif os.path.isdir(path) and (shards := sorted(Path(path).rglob("[!.]*.parquet"))):
         for shard in shards:
             yield from _parquet(shard, columns)
@@ -32,6 +34,15 @@ def records(path: str, columns: Sequence[str]) -> Iterator[Record | ZooError]:
             yield found.audio if isinstance(found.audio, ZooError) else _labelled_by_folder(found.source, path)
     else:
         raise Unreadable(f"{path}: is not a folder, a recording, or a .jsonl, .json, .csv, .tsv or .parquet file")
+
+
+def _lines(path: Path) -> Iterator[Record]:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            numbered = ((number, line) for number, line in enumerate(file, start=1) if line.strip())
+            yield from (Record(f"{path}, line {number}", path.parent, {"text": line}) for number, line in numbered)
+    except (OSError, UnicodeDecodeError) as error:
+        raise Unreadable(f"{path}: {reason(error) if isinstance(error, OSError) else 'not UTF-8 text'}") from error
 
 
 def _labelled_by_folder(file: str, root: str) -> Record:

@@ -18,7 +18,7 @@ from zoo.tasks.translation import LABEL
 from zoo.text import pairs
 from zoo.text.manifest import Record
 from zoo.text.metrics import error_rates
-from zoo.text.translation_metrics import translation_scores
+from zoo.text.translation_metrics import sacrebleu, translation_scores
 
 from .. import augment, new_mu2slam
 from ..data.batches import Batch, Loader
@@ -114,6 +114,8 @@ class Mu2SLAMRecipe(AudioRecipe):
         if not np.isin(kinds, own).any():
             raise ManifestError(f"{', '.join(self.settings.train)}: has no examples of {task or 'a kind in --mix'}")
         scored = np.array([e.target[0] in own and e.target[0] in FINE_TUNING for e in dev], bool)
+        if any(example.target[0] in (SPEECH_TRANSLATION, TEXT_TRANSLATION) for example in dev.subset(scored)):
+            sacrebleu()  # fail now, not at the first evaluation
         self.dev_languages = {code for example in dev.subset(scored) for code in example.target[1::2]}
         return train.subset(np.isin(kinds, wanted if self.stage == "gradual" else own)), dev.subset(scored)
 

@@ -50,10 +50,12 @@ def read(record: Record, language: str | None = None, target_language: str | Non
         text = "" if value is None else str(value)
         return spacing_only(re.sub(r"\\(.)", r"\1", text) if covost else text)  # its script writes \" for "
 
-    if not (language := field(LANGUAGE_FIELDS) or language):
+    text, label = field(TEXT_FIELDS), field(LABEL_FIELDS)
+    # The label of a recording with no text is its language, as the folder that holds it gives that.
+    if not (language := field(LANGUAGE_FIELDS) or language or ("" if text else label)):
         raise ManifestError(f"{record.where}: has no language in any of {', '.join(LANGUAGE_FIELDS)}; give --language")
     translation, target_language = field(TRANSLATION_FIELDS), field(TARGET_LANGUAGE_FIELDS) or target_language or ""
     if translation and not target_language:
         listed = ", ".join(TARGET_LANGUAGE_FIELDS)
         raise ManifestError(f"{record.where}: has no language for its translation in any of {listed}; give --to")
-    return Pair(language, field(TEXT_FIELDS), target_language if translation else "", translation, field(LABEL_FIELDS))
+    return Pair(language, text, target_language if translation else "", translation, label)
