@@ -29,15 +29,18 @@ ROUNDS, SNR_DB = 5, 5
 FUSING = ("speech-zoo", "pyctcdecode")
 
 
+def noisy(clips, noise):
+    sound = zoo.audio.read(noise)
+    sounds = [sound.roll(7919 * n)[torch.arange(len(clip)) % len(sound)] for n, clip in enumerate(clips)]
+    return [x + y * x.std() / y.std() * 10 ** (-SNR_DB / 20) for x, y in zip(clips, sounds, strict=True)]
+
+
 def log_probs(asr, manifest, noise=None):
     """Without the special tokens, which the peers treat differently. The model is slow, so they are kept."""
     kept = PEERS.parents[1] / f"{hashlib.sha256(Path(manifest).read_bytes() + repr(noise).encode()).hexdigest()}.npz"
     if not kept.exists():
         clips = [zoo.audio.read(row.audio) for row in references(manifest)]
-        if noise:
-            sound = zoo.audio.read(noise)
-            sounds = [sound.roll(7919 * n)[torch.arange(len(clip)) % len(sound)] for n, clip in enumerate(clips)]
-            clips = [x + y * x.std() / y.std() * 10 ** (-SNR_DB / 20) for x, y in zip(clips, sounds, strict=True)]
+        clips = noisy(clips, noise) if noise else clips
         np.savez(
             kept, *(x[:, [0, *range(4, 32)]].log_softmax(1).numpy() for x in asr.logits(clips, sample_rate=16_000))
         )

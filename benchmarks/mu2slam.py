@@ -46,6 +46,8 @@ def scores(task, folder, name, split, beam, limit):
             "copy": texts,
             "nearest": [targets[process.extractOne(text, known, scorer=fuzz.ratio)[2]] for text in texts],
         }
+        if name == "recognition":
+            del systems["copy"]  # which is the answer
         for system, written in systems.items():
             outputs[system] += [(to, *pair) for pair in zip(wanted, written, strict=True)]
     for system, rows in outputs.items():
