@@ -65,7 +65,7 @@ def onnx_engine(folder, fused=False, int8=False):
 
         optimized = optimize_model(str(path), model_type="bert", num_heads=12, hidden_size=768)
         optimized.save_model_to_file(str(path := folder / "fused.onnx"))
-    if int8:  # its convolutions in 8 bits are both slower and far less accurate
+    if int8:  # the matrix products only; its convolutions stay in float32
         from onnx import TensorProto
         from onnxruntime.quantization import quantize_dynamic
 
