@@ -20,7 +20,7 @@ from contenders import HERE, Contender, install_peers, serve
 
 NEMO = HERE / ".peers-nemo" / "bin" / "python"
 REFERENCES, SAMPLE = HERE.parent / "tests" / "references", HERE.parent / "samples" / "command.wav"
-TOKENS, END_IDS, ROUNDS = 100, [2, 3], 5
+TOKENS, END_IDS, ROUNDS = 100, [2, 3], 3
 # The model, the seconds of audio, and the beam.
 WORKLOADS = {
     "SLU, 3 s, beam 32": ("slu", 3, 32),
