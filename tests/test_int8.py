@@ -150,6 +150,13 @@ def test_an_output_layer_follows_the_embedding_that_it_shares(monkeypatch):
     assert_close(model.output(x), x @ model.decoder.embedding.weight.T)
 
 
+def test_loading_in_inference_mode(monkeypatch, tmp_path):
+    monkeypatch.setenv("ZOO_CACHE", str(tmp_path))
+    monkeypatch.setattr(zoo.runtime.rounding, "LARGE_OUTPUT", 1)
+    with torch.inference_mode():
+        assert zoo.ASR.load(MODELS["whisper"], precision="int8")(A).text == TEXT_A
+
+
 def test_where_it_cannot_run(monkeypatch):
     monkeypatch.setattr(onednn, "available", lambda: False)
     with pytest.raises(zoo.OptionError, match="int8 needs an x86 CPU"):

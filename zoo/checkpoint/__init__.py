@@ -66,6 +66,7 @@ def _in_floats(source: Path | str) -> nn.Module:
     return cache.MODELS.fetch(str(source.resolve()), cache.local_version(source), lambda: _read(source))
 
 
+@torch.inference_mode(False)  # a tensor made in that mode does not count its changes
 def _in_int8(source: Path | str) -> nn.Module:
     """Each version of a source is rounded once."""
 
