@@ -61,7 +61,8 @@ class Start:
         elif settings.speech_tokenizer:
             raise OptionError(f"{settings.init} keeps its own speech tokenizer; leave out --speech-tokenizer")
         else:
-            self.source = starting.rebuilt(loaded := _pretrained(settings.init), settings, {})
+            loaded = load_model(settings.init, Mu2SLAM, "this recipe", "cpu", "float32")
+            self.source = starting.rebuilt(loaded, settings, {})
             self.source.tokenizer, self.config = loaded.tokenizer, self.source.config
 
     def insist_on_codebook(self) -> None:
@@ -112,10 +113,6 @@ def _start_at_prior(model: Mu2SLAM, texts: list[list[int]], clips: list[Example]
     counts[[END, MASK]] += len(texts)
     model.output.bias.copy_(torch.cat([(x / x.sum()).log() for x in counts.tensor_split([config.text_ids])]))
     model.ctc_bias[BLANK] = 1.5 - model.output.bias[BLANK]  # about four frames in five
-
-
-def _pretrained(name: str) -> Mu2SLAM:
-    return load_model(name, Mu2SLAM, "this recipe", "cpu", "float32")
 
 
 def _with_config(source: Mu2SLAM, config: Mu2SLAMConfig) -> Mu2SLAM:

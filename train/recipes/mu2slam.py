@@ -113,11 +113,12 @@ class Mu2SLAMRecipe(AudioRecipe):
         kinds = np.array([example.target[0] for example in train])
         if not np.isin(kinds, own).any():
             raise ManifestError(f"{', '.join(self.settings.train)}: has no examples of {task or 'a kind in --mix'}")
-        scored = np.array([e.target[0] in own and e.target[0] in FINE_TUNING for e in dev], bool)
-        if any(example.target[0] in (SPEECH_TRANSLATION, TEXT_TRANSLATION) for example in dev.subset(scored)):
+        dev = dev.subset(np.array([e.target[0] in own and e.target[0] in FINE_TUNING for e in dev], bool))
+        scored = {(example.target[0], *example.target[1::2]) for example in dev}  # each kind, with its languages
+        if any(kind in (SPEECH_TRANSLATION, TEXT_TRANSLATION) for kind, *_ in scored):
             sacrebleu()  # fail now, not at the first evaluation
-        self.dev_languages = {code for example in dev.subset(scored) for code in example.target[1::2]}
-        return train.subset(np.isin(kinds, wanted if self.stage == "gradual" else own)), dev.subset(scored)
+        self.dev_languages = {code for _, *codes in scored for code in codes}
+        return train.subset(np.isin(kinds, wanted if self.stage == "gradual" else own)), dev
 
     def build(self, corpus: Corpus) -> None:
         kinds, directions, labels = [], dict[tuple[str, str], int](), set()
