@@ -60,6 +60,7 @@ def asr():
 @pytest.fixture(params=["ctc", "whisper", "routed"])
 def any_asr(request, asr):
     """Each way to a transcript. All the tiny models know the two clips."""
+    asr.min_fill = 0  # so that clips of any length share a batch
     if request.param == "ctc":
         return asr
     whisper = zoo.ASR.load(WHISPER / "checkpoint", device="cpu")

@@ -1,4 +1,5 @@
 import json
+from threading import get_ident
 
 import numpy as np
 import pytest
@@ -52,8 +53,22 @@ def test_any_order_and_batch_size(any_asr, order, batch_size):
 def test_batches_are_sorted_and_within_the_budget(asr):
     batches = []
     asr.model.register_forward_pre_hook(lambda _, inputs: batches.append((inputs[1] // 16_000).tolist()))
-    asr([torch.randn(16_000 * seconds) for seconds in (1, 40, 12, 2, 11, 10, 1)], sample_rate=16_000, batch_size=3)
+    clips = [torch.randn(16_000 * seconds) for seconds in (1, 40, 12, 2, 11, 10, 1)]
+    asr(clips, sample_rate=16_000, batch_size=3)
+    assert batches == [[40], [12], [11], [10], [2], [1, 1]]  # a CPU gets no padding
+    asr.min_fill, batches[:] = 0, []
+    asr(clips, sample_rate=16_000, batch_size=3)
     assert batches == [[40], [12, 11], [10, 2, 1], [1]]
+
+
+def test_a_list_of_files_is_read_beside_the_model_and_a_generator_is_not(any_asr, monkeypatch):
+    monkeypatch.setattr(batching, "POOL_SECONDS", 3)
+    readers, decode = set(), zoo.audio.reading._decode
+    monkeypatch.setattr(zoo.audio.reading, "_decode", lambda *given: readers.add(get_ident()) or decode(*given))
+    clips, texts = [A, B, "gone.wav"] * 3, [TEXT_A, TEXT_B, None] * 3
+    for inputs, threads in ((iter(clips), 1), (clips, 2)):
+        assert [getattr(found, "text", None) for found in any_asr.each(inputs)] == texts
+        assert len(readers) == threads
 
 
 def test_inputs_are_read_only_a_pool_ahead(any_asr, monkeypatch):

@@ -94,7 +94,9 @@ def test_the_oracles_greedy_and_beam_ids(name, clip):
 )
 def test_the_oracles_answers(name, task, field, fact):
     facts = json.loads(nemo_file(name).with_name("expected.json").read_bytes())["inputs"]
-    found = task.load(nemo_file(name))([nemo_clip(name, clip) for clip in "ab"], batch_size=2)
+    loaded = task.load(nemo_file(name))
+    loaded.min_fill = 0  # so that the two share a batch
+    found = loaded([nemo_clip(name, clip) for clip in "ab"], batch_size=2)
     assert [getattr(result, field) for result in found] == [facts[clip][fact] for clip in "ab"]
 
 

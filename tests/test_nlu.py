@@ -115,7 +115,7 @@ def test_drafts_batches_and_few_output_rows_change_nothing(texts, seed):
     fast = nlu(texts)
     nlu.model.output.register_forward_hook(lambda *_: None)  # so that every row is computed
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(nlu_module, "Options", lambda **options: Options(**options, pass_size=0))
+        patch.setattr(nlu_module, "Options", lambda **options: Options(**options | {"pass_size": 0}))
         assert nlu(texts, batch_size=1) == fast
 
 

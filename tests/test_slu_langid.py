@@ -231,3 +231,11 @@ class TestCommands:
     def test_transcribe_with_word_times(self, zoo):
         out = zoo("transcribe", nemo_clip("ctc", "a"), f"--model={nemo_file('ctc')}", "--format=srt").out
         assert out == "1\n00:00:00,000 --> 00:00:00,760\nwake me at five\n\n"
+
+
+def test_the_encoder_gets_no_padding_and_the_decoder_one_batch(slu):
+    shapes = []
+    for part in (slu.model.encoder, slu.model.decoder):
+        part.register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape))
+    slu([torch.randn(RATE * seconds) for seconds in (1, 4, 1)], sample_rate=RATE, unconstrained=True, max_tokens=1)
+    assert shapes == [(1, 4 * RATE), (2, RATE), (3, 1)]

@@ -15,6 +15,8 @@ from torch import Tensor
 from ..key_values import Cache
 from .constraint import Constraint
 
+MAX_DRAFT = 47  # tokens. More are seldom all right.
+
 Decode = Callable[[Tensor, Tensor, Tensor, Cache, Tensor], Tensor]
 """Ids [B, N], the memory [B, S, D], its mask [B, S], a cache, and a mask [B, N, slots + N] -> logits [B, N, V]."""
 
@@ -65,7 +67,7 @@ class Scorer:
         """Give `log_probs` to each path that has none, in one pass. `beams` has the paths of each row."""
         self._free_slots(beams)
         waiting = [[path for path in beam if path.log_probs is None] for beam in beams]
-        draft_limit = self.pass_size // (len(beams) * max(map(len, waiting))) - 1
+        draft_limit = min(self.pass_size // (len(beams) * max(map(len, waiting))) - 1, MAX_DRAFT)
 
         rows: list[list[int]] = [[] for _ in beams]
         spans = []

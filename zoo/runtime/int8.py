@@ -17,8 +17,8 @@ from ..layers import Conv1d
 from . import onednn
 from .twin import Packed
 
-# Adding this rounds a small float to a whole number, which is then its lowest byte. torch's own cast is far slower.
-ROUNDER = torch.tensor(1.5 * 2**23, dtype=torch.float32, device="cpu")
+# The operator that rounds a row adds 1e-8 to its range. Inputs are scaled up by this, so that it never shows.
+GAIN = 2.0**50
 
 
 def check_available() -> None:
@@ -41,7 +41,7 @@ class Int8Weight:
     balance: Tensor
     """[inputs]. It goes on the input, to shrink the channels whose size would use up a row's range."""
     sums: Tensor
-    """[outputs]: of `values * scales[:, None]`, for what a row's zero point adds."""
+    """[outputs]: of `values * scales[:, None]`, for what a row's lowest value adds."""
 
     @classmethod
     def rounded(cls, matrix: Tensor, balance: Tensor) -> "Int8Weight":
@@ -67,20 +67,22 @@ class Int8Weight:
         """`F.linear` over the last `dims` dimensions of x, which may be a view of overlapping windows."""
         if not (shape := x.shape[:-dims]).numel():
             return x.new_zeros(*shape, len(self.scales))
-        x = torch.mul(x, self.balance.view(x.shape[-dims:]), out=x.new_empty(x.shape)).view(-1, len(self.balance))
-        low = x.amin(1, keepdim=True).clamp_(max=0)
-        step = x.amax(1, keepdim=True).clamp_(min=1e-30).sub_(low).div_(254)  # [rows, 1]
-        zero = torch.addcdiv(ROUNDER, low, step, value=-1)  # a whole number, so that 0 stays exact
-        x = x.div_(step).add_(zero).view(torch.int32).to(torch.uint8)
-        y = torch.ops.onednn.qlinear_pointwise.default(
-            x, 1.0, 0, *self._operands, None, 1.0, 0, torch.float32, "none", [], ""
-        ).addcmul_(zero.sub_(ROUNDER), self.sums, value=-1)
+        gains, operands, sums = self._prepared
+        x = torch.mul(x, gains.view(x.shape[-dims:]), out=x.new_empty(x.shape)).view(-1, len(gains))
+        if len(gains) % 4:
+            x = F.pad(x, (0, -len(gains) % 4))
+        # Each row as bytes, then its step and its lowest value as floats. Those 8 bytes meet weights of zero.
+        rows = torch.ops.quantized.embedding_bag_byte_prepack.default(x)
+        step, low = rows.view(torch.float32)[:, -2:].chunk(2, 1)
+        low = torch.add(low, x.amax(1, keepdim=True), alpha=0)  # rounding has passed over any NaN
+        y = torch.ops.onednn.qlinear_pointwise.default(rows, 1.0, 0, *operands, None, 1.0, 0, x.dtype, "none", [], "")
         y = y.mul_(step) if bias is None else torch.addcmul(bias, y, step, out=y)
-        return y.view(*shape, len(self.scales))
+        return y.addcmul_(low, sums).view(*shape, -1)
 
     @cached_property
-    def _operands(self) -> tuple[Tensor, Tensor, Tensor]:
-        return torch.ops.onednn.qlinear_prepack(self.values, None), self.scales, torch.zeros(1, dtype=torch.long)
+    def _prepared(self) -> tuple[Tensor, tuple[Tensor, ...], Tensor]:
+        values = torch.ops.onednn.qlinear_prepack(F.pad(self.values, (0, -len(self.balance) % 4 + 8)), None)
+        return self.balance * GAIN, (values, self.scales / GAIN, torch.zeros(1, dtype=torch.long)), self.sums / GAIN
 
 
 class Int8Twin(Packed):

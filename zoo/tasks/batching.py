@@ -1,23 +1,27 @@
 """The one path from recordings to a model's outputs: read, cut into windows, sort, batch, restore the order."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ..audio import Audio, name_of, stream
+from ..audio import Audio, Segment, name_of, stream
 from ..audio.windows import TooLong, Windowing
 from ..errors import AudioError
 
+Item = TypeVar("Item")
 Forward = Callable[[Tensor, Tensor], Sequence[Any]]
 """Samples [B, N] and their lengths [B] -> each row's output, or None where the model gives NaN."""
 
 # How far to read ahead for windows of like length. Memory is bounded by this, whatever the input.
 POOL_SECONDS, POOL_WINDOWS = 600, 1024
+MAX_PADDING = 4000  # samples, which cost about as much as one more pass of an encoder
 
 
 @dataclass
@@ -38,9 +42,9 @@ class Batcher:
     batch_seconds: float
     """The memory budget: the most audio, padding included, in a batch of several windows."""
     batch_size: int | None
-    """The most windows in a batch. With None, batches also stop where padding would cost more than they save."""
+    """The most windows in a batch."""
     min_fill: float
-    """With no batch size, how long a window must be, as a share of its batch's longest."""
+    """How long a window must be, as a share of its batch's longest."""
     progress: Callable[[float], object]
     """Told the seconds of audio that each batch finishes."""
 
@@ -48,7 +52,7 @@ class Batcher:
         self, forward: Forward, inputs: Iterable[Audio], sample_rate: int | None
     ) -> Iterator[tuple[str, Iterator[tuple[int, Any]]]]:
         """For each input in turn, its name, and its windows' first frames and outputs. A bad one's raise."""
-        pools = self._pools(self._windows(inputs, sample_rate))
+        pools = read_ahead(self._pools(self._windows(inputs, sample_rate)), inputs)
         finished = (window for pool in pools for window in self._finish(forward, pool))
         for (_, name), windows in groupby(finished, lambda window: (window.recording, window.name)):
             yield name, map(_outcome, windows)
@@ -87,7 +91,7 @@ class Batcher:
         longest = _length(batch[0])
         if (len(batch) + 1) * longest > self.batch_seconds * self.rate:
             return False
-        return len(batch) < self.batch_size if self.batch_size else _length(window) >= self.min_fill * longest
+        return len(batch) != self.batch_size and _length(window) >= self.min_fill * longest
 
     def _finish(self, forward: Forward, pool: list[Window]) -> list[Window]:
         for batch in self._batches(pool):
@@ -98,6 +102,47 @@ class Batcher:
             overlap = self.windowing.overlap * sum(window.frame > 0 for window in batch)
             self.progress(int(lengths.sum()) / self.rate - overlap)
         return pool
+
+
+def read_ahead(pools: Iterator[Item], inputs: Iterable[Audio]) -> Iterator[Item]:
+    """For a list of files, a thread reads the next pool while the caller works on this one.
+
+    Other inputs stay on this thread: a generator may delete each file as it gives the next, and a pipe may block.
+    """
+    if not isinstance(inputs, list | tuple) or not all(isinstance(x, str | os.PathLike | Segment) for x in inputs):
+        yield from pools
+        return
+    with ThreadPoolExecutor(1) as reader:
+        pool = next(pools, None)
+        while pool is not None:
+            following = reader.submit(next, pools, None)
+            yield pool
+            pool = following.result()
+
+
+def encode_in_groups(
+    encode: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]], sources: Sequence[Tensor], max_padding: int
+) -> tuple[Tensor, Tensor]:
+    """One memory [B, S, D] and its mask [B, S], from ids or samples that come longest first.
+
+    A decoder gains from a large batch. An encoder on a CPU pays for all padding, so it gets groups of like length.
+    """
+    groups: list[list[Tensor]] = [[]]
+    for source in sources:
+        sizes = [len(row) for row in (*groups[-1], source)]
+        if source.is_cpu and len(sizes) * sizes[0] - sum(sizes) > max_padding:
+            groups.append([])
+        groups[-1].append(source)
+    encoded = [encode(pad_sequence(group, batch_first=True), torch.tensor(list(map(len, group)))) for group in groups]
+    memories, masks = ([row for part in parts for row in part] for parts in zip(*encoded, strict=True))
+    return pad_sequence(memories, batch_first=True), pad_sequence(masks, batch_first=True)
+
+
+def encode_clips(
+    encode: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]], waveform: Tensor, lengths: Tensor
+) -> tuple[Tensor, Tensor]:
+    clips = [row[:length] for row, length in zip(waveform, lengths.tolist(), strict=True)]
+    return encode_in_groups(encode, clips, MAX_PADDING)
 
 
 def _length(window: Window) -> int:

@@ -61,8 +61,10 @@ class Cascade(AudioCalls[Annotation]):
             names.append(name_of(audio))
             return audio
 
+        # A list stays one, so that it can be read ahead.
+        recordings = list(map(named, inputs)) if isinstance(inputs, list | tuple) else map(named, inputs)
         hearing |= {"sample_rate": sample_rate, "batch_size": batch_size, "progress": progress}
-        for outcomes in chunks(self.asr.each(map(named, inputs), **hearing), batch_size or BATCH_SIZE):
+        for outcomes in chunks(self.asr.each(recordings, **hearing), batch_size or BATCH_SIZE):
             for result in self._annotated(outcomes, batch_size=batch_size, beam=beam, unconstrained=unconstrained):
                 name = names.popleft()
                 yield TextError(f"{name}: its transcript {result}") if isinstance(result, TextError) else result

@@ -86,7 +86,7 @@ class Router(AudioCalls[Transcript]):
         identify = partial(self.identify.each, batch_size=batch_size, languages=candidates)
         return (
             outcome
-            for pool in self._pools(inputs, sample_rate)
+            for pool in batching.read_ahead(self._pools(inputs, sample_rate), inputs)
             for outcome in _in_order(pool, self._routes(pool, identify, progress), transcribe)
         )
 

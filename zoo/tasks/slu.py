@@ -18,6 +18,7 @@ from ..decoding.search import Hypothesis, Options, Request, search
 from ..errors import AudioError, CheckpointError, OptionError, ZooError
 from ..models.heads import Seq2Seq
 from ..tokenizer import Tokenizer
+from .batching import encode_clips
 from .nlu import RESCUE_BEAM, Slot
 from .task import SpeechTask, is_audible, load_model
 
@@ -45,7 +46,7 @@ class SLU(SpeechTask[Semantics]):
 
     model: Seq2Seq
     windowing = Windowing(whole=MAX_SECONDS, longer="refuse")
-    min_fill = 0.7  # the decoder gains more from a batch than the encoder loses to padding
+    min_fill = 0  # the decoder gains from any batch, and the encoder skips the padding
 
     def __init__(self, model: nn.Module) -> None:
         if not isinstance(model, Seq2Seq) or model.tokenizer is None:
@@ -122,7 +123,7 @@ class SLU(SpeechTask[Semantics]):
             ends.add(self.model.tokenizer.processor.pad_id())
         best: list[Hypothesis | None] = [Hypothesis((), 0.0, truncated=False)] * len(waveform)
         rows = is_audible(waveform, lengths, self.sample_rate).nonzero()[:, 0].tolist()
-        memory, mask = self.model.encode(waveform, lengths)
+        memory, mask = encode_clips(self.model.encode, waveform, lengths)
         for number, request in enumerate(attempts):
             found = search(decode, memory[rows], mask[rows], [request] * len(rows), ends, options)
             for row, ranked in zip(rows, found, strict=True):

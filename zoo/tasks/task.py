@@ -75,7 +75,7 @@ class SpeechTask(AudioCalls[Result]):
     def _batching(self, device: torch.device, batch_size: int | None) -> tuple[float, int | None, float]:
         """`Batcher`'s budget in seconds, its batch size and its least fill."""
         # A CPU is at full speed from a few seconds of audio on, and pays for all padding. A GPU wants much more.
-        return (30, batch_size, self.min_fill) if device.type == "cpu" else (120, batch_size, 0.5)
+        return (30, batch_size, self.min_fill) if device.type == "cpu" else (120, batch_size, 0 if batch_size else 0.5)
 
     def _windowing(self) -> Windowing:
         return self.windowing.within(self.max_seconds)

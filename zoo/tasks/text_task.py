@@ -10,14 +10,13 @@ from typing import Any, Generic, TypeVar, overload
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
 from .. import runtime
 from ..decoding.search import Hypothesis, Options, Request, search
 from ..errors import CheckpointError, TextError, ZooError
-from ..layers import length_mask
 from ..models.t5 import T5
 from ..tokenizer import Tokenizer
+from .batching import encode_in_groups
 from .task import check_call, evaluating, is_single, load_model, one_or_all
 
 Result = TypeVar("Result")
@@ -126,24 +125,8 @@ class T5Task(TextTask[Result]):
         def decode(*inputs: Any) -> Tensor:
             return output(model.decode(*inputs))
 
-        return search(decode, *encode_in_groups(model.encode, sources), requests, model.config.end_id, options, among)
-
-
-def encode_in_groups(
-    encode: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]], sources: list[Tensor]
-) -> tuple[Tensor, Tensor]:
-    """The sources come longest first. A CPU pays for all padding, so there they go in groups of like length."""
-    groups: list[list[Tensor]] = [[]]
-    for source in sources:
-        sizes = [len(ids) for ids in (*groups[-1], source)]
-        if source.is_cpu and len(sizes) * sizes[0] - sum(sizes) > MAX_PADDING:
-            groups.append([])
-        groups[-1].append(source)
-    memories: list[Tensor] = []
-    for group in groups:
-        memories += encode(pad_sequence(group, batch_first=True), torch.tensor([len(ids) for ids in group]))[0]
-    lengths = torch.tensor([len(source) for source in sources], device=sources[0].device)
-    return pad_sequence(memories, batch_first=True), length_mask(lengths, len(sources[0]))
+        memory, mask = encode_in_groups(model.encode, sources, MAX_PADDING)
+        return search(decode, memory, mask, requests, model.config.end_id, options, among)
 
 
 def load_t5(name: str | os.PathLike[str], purpose: str, device: str | torch.device, precision: str) -> T5:

@@ -20,9 +20,10 @@ from ..errors import AudioError, OptionError, TextError, ZooError
 from ..models.mu2slam import END, SPECIAL, START, Modality, Mu2SLAM
 from ..text.normalize import spacing_only
 from ..transcript import joined
+from .batching import encode_clips, encode_in_groups
 from .languages import chosen
 from .task import SpeechTask, is_audible, load_model
-from .text_task import Job, TextTask, check_length, checked_text, encode_in_groups, quoted
+from .text_task import MAX_PADDING, Job, TextTask, check_length, checked_text, quoted
 
 Task = TypeVar("Task", bound="Translator")
 
@@ -117,7 +118,7 @@ class SpeechTranslator(Translator, SpeechTask[Translation]):
     """`SpeechTranslator.load("my-model")("clip.wav", language="fr", to="en").text`. With no `to`, it transcribes."""
 
     windowing = Windowing(whole=30, size=20, overlap=0)
-    min_fill = 0.7
+    min_fill = 0  # the decoder gains from any batch, and the encoder skips the padding
 
     def __init__(self, model: nn.Module) -> None:
         Translator.__init__(self, model)
@@ -147,7 +148,7 @@ class SpeechTranslator(Translator, SpeechTask[Translation]):
         outputs: list[Any] = [()] * len(waveform)
         if rows := is_audible(waveform, lengths, self.sample_rate).nonzero()[:, 0].tolist():
             requests = [direction.request(TOKENS_PER_SECOND * n / self.sample_rate) for n in lengths[rows].tolist()]
-            memory, mask = direction.encode(waveform[rows], lengths[rows])
+            memory, mask = encode_clips(direction.encode, waveform[rows], lengths[rows])
             for place, ranked in enumerate(direction.search(memory, mask, requests)):
                 outputs[rows[place]] = self._output(ranked[0], memory[place, mask[place]]) if ranked else None
         return outputs
@@ -183,6 +184,6 @@ class TextTranslator(Translator, TextTask[Translation]):
             return Job(text, source, request, lambda found: direction.result(quoted(text), found[:1]))
 
         def searched(sources: list[Tensor], requests: list[Request]) -> list[list[Hypothesis]]:
-            return direction.search(*encode_in_groups(direction.encode, sources), requests)
+            return direction.search(*encode_in_groups(direction.encode, sources, MAX_PADDING), requests)
 
         return self._run(texts, plan, searched, direction.options.beam, batch_size)
