@@ -2,6 +2,9 @@
 
 The peers get the same weights, with the adapter merged, and texts that already follow its rules. They search greedily
 with no grammar. CTranslate2 scores only the pieces that can spell a label, as ours does.
+
+With --mt5-size, the vocabulary gets unused rows up to mT5's. That is all that sets mT5-base's shape apart, so the
+work is that of an mT5-base whose drafts are accepted as often as the default tagger's.
 """
 
 import argparse
@@ -9,6 +12,7 @@ import json
 import os
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -20,7 +24,7 @@ BASE, MAX_TOKENS, BATCH = "google/flan-t5-base", 256, 32
 def zoo_engine(folder, precision):
     import zoo
 
-    nlu = zoo.NLU.load(device="cpu", precision=precision)
+    nlu = zoo.NLU.load(folder / "ours", device="cpu", precision=precision)
     return lambda texts: [found.intent for found in nlu(texts)]
 
 
@@ -28,8 +32,11 @@ def peer_model(folder):
     from safetensors.torch import load_file
     from transformers import AutoTokenizer, T5ForConditionalGeneration
 
-    model = T5ForConditionalGeneration.from_pretrained(BASE)
-    model.load_state_dict(load_file(folder / "merged.safetensors"), strict=False)
+    model, weights = T5ForConditionalGeneration.from_pretrained(BASE), load_file(folder / "merged.safetensors")
+    size = model.config.vocab_size = len(weights["lm_head.weight"])
+    model.set_input_embeddings(torch.nn.Embedding(size, model.config.d_model))
+    model.lm_head = torch.nn.Linear(model.config.d_model, size, bias=False)
+    model.load_state_dict(weights, strict=False)
     return model, AutoTokenizer.from_pretrained(BASE)
 
 
@@ -79,8 +86,18 @@ ENGINES = {
 }
 
 
-def for_peers(folder):
-    """Write the weights under their names, and the labels' pieces. Gives the text rules."""
+def at_mt5_size(model):
+    from zoo.models.t5 import MT5_BASE
+
+    model.config = replace(model.config, vocabulary_size=(size := MT5_BASE.vocabulary_size))
+    rows = torch.arange(size).clamp(max=model.output.out_features - 1)  # the last row is for no piece
+    model.embedding = torch.nn.Embedding.from_pretrained(model.embedding.weight[rows])
+    model.output.weight, model.output.out_features = torch.nn.Parameter(model.output.weight[rows]), size
+    return model
+
+
+def save_models(folder, mt5_size):
+    """Write the weights under our names and theirs, and the labels' pieces. Gives the text rules."""
     from safetensors.torch import save_file
 
     import zoo
@@ -88,17 +105,18 @@ def for_peers(folder):
     from zoo.checkpoint.from_transformers.t5 import name_table
     from zoo.decoding.tags import LabelGrammar
 
-    model = zoo.load("nlu-en-fr")
+    model = at_mt5_size(zoo.load("nlu-en-fr")) if mt5_size else zoo.load("nlu-en-fr")
+    zoo.save(model, folder / "ours")
     table, grammar = name_table(model.config), LabelGrammar(model.tagging, model.tokenizer, model.config.end_id)
     save_file({look_up(name, table): x for name, x in model.state_dict().items()}, folder / "merged.safetensors")
     (folder / "pieces.json").write_text(json.dumps(grammar.among.tolist()))
     return model.tagging
 
 
-def compare(folder, manifest, count):
+def compare(folder, manifest, count, mt5_size):
     from zoo.tasks.meaning_evaluation import References
 
-    tagging, rows = for_peers(folder), list(References.read(manifest, None).texts())
+    tagging, rows = save_models(folder, mt5_size), list(References.read(manifest, None).texts())
     rows = rows[:: max(len(rows) // count, 1)][:count]
     texts = [tagging.prompt(tagging.parts(text.split())) for _, text in rows]
     columns = {
@@ -106,10 +124,11 @@ def compare(folder, manifest, count):
         f"A batch of {BATCH}": [json.dumps(texts[start : start + BATCH]) for start in range(0, len(texts), BATCH)],
     }
     alone, batches = columns.values()
-    times, answers, memory = take_turns("tagging.py", folder, ENGINES, batches[:1] + alone + batches)
+    names = [name for name in ENGINES if not (mt5_size and "CTranslate2" in name)]
+    times, answers, memory = take_turns("tagging.py", folder, names, batches[:1] + 3 * (alone + batches))
 
     print(f"| Time (over ours in int8) | {' | '.join(columns)} | Intents right | Peak memory |\n" + "| --- " * 5 + "|")
-    for name in ENGINES:
+    for name in names:
         means = [
             [sum(times[who, w] for w in own) / len(own) for who in (name, next(iter(ENGINES)))]
             for own in columns.values()
@@ -127,7 +146,8 @@ if __name__ == "__main__":
         parser = argparse.ArgumentParser(description=__doc__)
         parser.add_argument("manifest", help="one of MASSIVE's files")
         parser.add_argument("--count", type=int, default=128, help="sentences of its test set")
+        parser.add_argument("--mt5-size", action="store_true")
         args = parser.parse_args()
         install_peers()
         with tempfile.TemporaryDirectory() as scratch:
-            compare(Path(scratch), args.manifest, args.count)
+            compare(Path(scratch), args.manifest, args.count, args.mt5_size)

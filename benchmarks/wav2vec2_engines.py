@@ -1,4 +1,4 @@
-"""One contender, in a process of its own: `engines.py NAME FOLDER`.
+"""One contender of wav2vec2.py, in a process of its own: `wav2vec2_engines.py NAME FOLDER`.
 
 For each workload named on standard input, it turns the clips in FOLDER/<workload>.npz into text, and answers
 with a line of JSON. Every contender goes from samples in memory to text on all the CPU's cores, in float32
