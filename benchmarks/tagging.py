@@ -125,7 +125,7 @@ def compare(folder, manifest, count, mt5_size):
     }
     alone, batches = columns.values()
     names = [name for name in ENGINES if not (mt5_size and "CTranslate2" in name)]
-    times, answers, memory = take_turns("tagging.py", folder, names, batches[:1] + 3 * (alone + batches))
+    times, answers, memory = take_turns("tagging.py", folder, names, batches[:1] + alone + batches)
 
     print(f"| Time (over ours in int8) | {' | '.join(columns)} | Intents right | Peak memory |\n" + "| --- " * 5 + "|")
     for name in names:

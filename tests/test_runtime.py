@@ -193,3 +193,13 @@ def test_models_compile_with_no_graph_breaks(name):
     }[name]
     model = zoo.load(source)
     assert_close(torch.compile(model, backend="eager", fullgraph=True)(*inputs), model(*inputs))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("groups", "kernel"), [(4, 16), (16, 128), (32, 31)])
+def test_narrow_groups_in_half_precision_are_rounded_only_once(dtype, groups, kernel):
+    conv = zoo.layers.Conv1d(32, 32, kernel, padding=kernel // 2, groups=groups).to(dtype)
+    x = torch.randn(2, 50, 32, dtype=dtype)
+    found, wanted = conv(x), conv.float()(x.float()).to(dtype)
+    with torch.autocast("cpu", dtype):
+        assert torch.equal(found, wanted) and torch.equal(conv(x), wanted)

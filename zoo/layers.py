@@ -114,8 +114,15 @@ class Conv1d(nn.Conv1d):
         # Only the 2-D convolution has channels-last kernels, which are up to three times as fast.
         image = x[:, None].permute(0, 3, 1, 2)  # [B, C, 1, T], a view
         kernel = self.kernel()[:, :, None].to(memory_format=torch.channels_last)
-        stride, padding, dilation = (1, *self.stride), (0, *self.padding), (1, *self.dilation)
-        y = F.conv2d(image, kernel, self.bias, stride, padding, dilation, self.groups)
+        shape = (1, *self.stride), (0, *self.padding), (1, *self.dilation), self.groups
+        in_16_bits = x.element_size() == 2 or torch.is_autocast_enabled("cpu")
+        if x.is_cpu and in_16_bits and self.groups > 1 and kernel.shape[1] < 16:
+            # On a CPU with AMX, oneDNN's kernels for such narrow groups give wrong sums, or never return.
+            with torch.autocast("cpu", enabled=False):
+                bias = None if self.bias is None else self.bias.float()
+                y = F.conv2d(image.float(), kernel.float(), bias, *shape).to(x.dtype)
+        else:
+            y = F.conv2d(image, kernel, self.bias, *shape)
         return y[:, :, 0].mT  # [B, T', C']
 
     def output_lengths(self, lengths: Tensor) -> Tensor:
