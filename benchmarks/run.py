@@ -26,6 +26,7 @@ PARTS = {
     "tagging": "tagging.py {massive}",
     "mt5": "tagging.py {massive} --mt5-size",
     "generation": "generation.py",
+    "bulk": "bulk.py",
 }
 
 if __name__ == "__main__":

@@ -2,17 +2,14 @@
 
 import argparse
 import json
-import os
 import statistics
-import subprocess
-import sys
 import tempfile
-import time
 import timeit
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
+from bulk import measured
 from limit import Limit
 
 import zoo
@@ -79,14 +76,8 @@ def through_api(kind, model, precision, one, rows, score):
 
 
 def through_command(words):
-    """Seconds from start to exit, and peak GiB."""
     with tempfile.TemporaryDirectory() as scratch:
-        start, offline = time.perf_counter(), os.environ | {"HF_HUB_OFFLINE": "1"}
-        process = subprocess.Popen([sys.executable, "-m", "zoo", *words, "-o", f"{scratch}/out"], env=offline)
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            sys.exit(f"zoo {words[0]} failed")
-        return time.perf_counter() - start, usage.ru_maxrss / 2**20
+        return measured(*words, "-o", f"{scratch}/out")
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ _HOMES = {
     "translate": "translations",
     "evaluate": "evaluate",
     "tune": "tune",
+    "demo": "demo",
 }
 
 

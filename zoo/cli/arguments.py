@@ -124,6 +124,19 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     convert.add_argument("source", metavar="SOURCE", help=MODEL)
     convert.add_argument("folder", metavar="DIR")
 
+    export = command("export", "write a model as an ONNX graph, from the waveform to its output")
+    export.add_argument("model", metavar="MODEL", help=MODEL)
+    export.add_argument("folder", metavar="DIR")
+    export.add_argument("--task", choices=["asr", "langid", "features"], help="default: what the model's head does")
+    export.add_argument("--layers", type=_layers, metavar="6,9", help="for features; default: the encoder's output")
+
+    demo = command("demo", "show the models on a web page")
+    demo.add_argument("--host", default="127.0.0.1", help="where to listen; default: for this machine only")
+    demo.add_argument("--port", type=_port, metavar="N", help="default: the first that is free, from 7860 on")
+    _cascade(demo, languages=False)
+    demo.set_defaults(language=None)
+    _model(demo, f"the end-to-end model: {MODEL}; default: slu-en", batches=False)
+
     listing = command("list", "show the catalog: each model's licence and how far it is verified")
     listing.add_argument("--format", choices=["text", "jsonl"], default="text")
 
@@ -170,18 +183,19 @@ def _texts(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("inputs", nargs="+", metavar="TEXT", help="a text in quotes, or - for lines of standard input")
 
 
-def _cascade(parser: argparse.ArgumentParser) -> None:
+def _cascade(parser: argparse.ArgumentParser, languages: bool = True) -> None:
     default = "default: Whisper, for English and French; with --nlu or --langid, as for transcribe"
     parser.add_argument(
         "--asr", action="append", metavar="MODEL", help=f"for speech to text: {MODEL}; {ROUTED}; {default}"
     )
     parser.add_argument("--nlu", action="append", metavar="MODEL", help=f"{NLU_MODEL}; {ROUTED}")
-    _routing(parser)
+    _routing(parser, languages)
 
 
-def _routing(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--language", metavar="CODE", help="the spoken language; default: detected")
-    _languages(parser)
+def _routing(parser: argparse.ArgumentParser, languages: bool = True) -> None:
+    if languages:
+        parser.add_argument("--language", metavar="CODE", help="the spoken language; default: detected")
+        _languages(parser)
     parser.add_argument("--langid", metavar="MODEL", help="chooses each input's model; default: openai/whisper-base")
 
 
@@ -226,13 +240,14 @@ def _lines(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--format", choices=["text", "jsonl"], help="default: as the extension of -o says, or text")
 
 
-def _model(parser: argparse.ArgumentParser, help: str, action: str = "store", required: bool = False) -> None:
+def _model(
+    parser: argparse.ArgumentParser, help: str, action: str = "store", required: bool = False, batches: bool = True
+) -> None:
     parser.add_argument("--model", action=action, required=required, help=help)
     parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:1, ...; default: a CUDA GPU if there is one")
     parser.add_argument("--precision", choices=["float32", "float16", "bfloat16", "int8"], default="float32")
-    parser.add_argument(
-        "--batch-size", type=_positive, metavar="N", help="the most inputs in a batch; default: by length"
-    )
+    if batches:
+        parser.add_argument("--batch-size", type=_positive, metavar="N", help="at most; default: by the inputs' length")
 
 
 def _output(parser: argparse.ArgumentParser, help: str, metavar: str = "FILE", required: bool = False) -> None:
@@ -243,6 +258,12 @@ def _output(parser: argparse.ArgumentParser, help: str, metavar: str = "FILE", r
 def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+    return int(text)
+
+
+def _port(text: str) -> int:
+    if _positive(text) > 65535:
+        raise argparse.ArgumentTypeError(f"{text} is not a port, from 1 to 65535")
     return int(text)
 
 

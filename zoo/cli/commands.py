@@ -1,7 +1,11 @@
-"""`zoo identify`, `features` and `convert`. Each returns whether any input failed."""
+"""`zoo identify`, `features`, `convert` and `export`. Each returns whether any input failed."""
 
+import functools
+import logging
 import sys
+import warnings
 from argparse import Namespace
+from pathlib import Path
 from typing import Any
 
 from safetensors.torch import save_file
@@ -9,10 +13,9 @@ from safetensors.torch import save_file
 from .. import checkpoint
 from ..errors import OptionError, ZooError
 from ..tasks.features import Features
-from ..tasks.inputs import expand
 from ..tasks.langid import Identification, LangID
-from .output import chosen_format, json_line, writer
-from .results import Results, each_recording, free_paths, load
+from .output import chosen_format, json_line
+from .results import Recordings, load
 
 
 def identify(args: Namespace) -> bool:
@@ -27,21 +30,37 @@ def identify(args: Namespace) -> bool:
 
     if args.embedding and chosen_format(args.format, args.output, ["jsonl"]) != "jsonl":
         raise OptionError("--embedding needs --format jsonl")
-    return each_recording(args, lambda: load(LangID, args.model, args), {"languages": args.languages}, fields, line)
+    recordings = Recordings(args, lambda: load(LangID, args.model, args), {"languages": args.languages})
+    return recordings.to_lines(fields, line)
 
 
 def features(args: Namespace) -> bool:
-    inputs = list(expand(args.inputs))
-    paths = free_paths(args, inputs, ".safetensors")
-    task = load(Features, args.model, args, layers=args.layers)
-    results, metadata = Results(task, inputs, args), {"frame_seconds": str(task.frame_seconds)}
-    with writer(None) as write:
-        for source, path in results.saved(paths, lambda layers, path: save_file(layers, path, metadata)):
-            if args.format == "jsonl":
-                write(json_line({"source": source, "error" if isinstance(path, ZooError) else "file": str(path)}))
-            elif not isinstance(path, ZooError):
-                write(f"{path}\n")
-    return results.failed
+    @functools.cache
+    def task() -> Features:
+        return load(Features, args.model, args, layers=args.layers)
+
+    def save(layers: dict[str, Any], path: Path) -> None:
+        save_file(layers, path, {"frame_seconds": str(task().frame_seconds)})
+
+    def text(source: str, path: Path | ZooError) -> str:
+        if args.format == "jsonl":
+            return json_line({"source": source, "error" if isinstance(path, ZooError) else "file": str(path)})
+        return "" if isinstance(path, ZooError) else f"{path}\n"
+
+    return Recordings(args, task, {}).to_folder(".safetensors", save, text)
+
+
+def export(args: Namespace) -> bool:
+    from ..export import to_onnx
+
+    # The exporter's remarks are about its own workings.
+    for name in ("torch.onnx", "onnxscript", "onnx_ir"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        to_onnx(checkpoint.load(args.model), args.folder, task=args.task, layers=args.layers)
+    print(f"zoo: wrote {args.folder}", file=sys.stderr)
+    return False
 
 
 def convert(args: Namespace) -> bool:

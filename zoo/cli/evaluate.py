@@ -24,7 +24,7 @@ from ..text.metrics import error_rates
 from ..text.normalize import NORMALIZERS
 from . import translations
 from .output import check_free, chosen_format, json_line, writer
-from .results import Results, load, reported
+from .results import load, reported, results
 from .routes import asr_options, language_options, load_asr, one_model
 from .text_commands import load_understanding, nlu_options
 
@@ -41,8 +41,8 @@ def _answers(
     task: Any, rows: Iterable[Row], args: Namespace, answer: Callable[[Any], Any], **options: Any
 ) -> list[Any]:
     """For each row's recording, the part of the task's result that is scored, or the error."""
-    results = Results(task, [Input(str(row.audio), row.audio) for row in rows], args, **options)
-    return [result if isinstance(result, ZooError) else answer(result) for _, result in results]
+    found = results(task, [Input(str(row.audio), row.audio) for row in rows], args, **options)
+    return [result if isinstance(result, ZooError) else answer(result) for _, result in found]
 
 
 def _transcripts(args: Namespace) -> tuple[dict[str, Any], str]:
@@ -107,8 +107,8 @@ def _meanings(args: Namespace) -> tuple[dict[str, Any], str]:
 
 def _annotated(references: References, args: Namespace) -> list[tuple[annotations.Example, Meaning | ZooError]]:
     examples, texts = zip(*references.texts(), strict=True)
-    results = load(NLU, one_model(args.model), args).each(texts, batch_size=args.batch_size, **nlu_options(args))
-    shown = tqdm(results, total=len(texts), unit=" texts", disable=None, delay=1, leave=False)
+    found = load(NLU, one_model(args.model), args).each(texts, batch_size=args.batch_size, **nlu_options(args))
+    shown = tqdm(found, total=len(texts), unit=" texts", disable=None, delay=1, leave=False)
     return [
         (e, reported(ZooError(f"{e.record.where}: {result}")) if isinstance(result, ZooError) else _meaning(result))
         for e, result in zip(examples, shown, strict=True)

@@ -5,7 +5,7 @@ import json
 import os
 import re
 import sys
-from collections import Counter
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -26,6 +26,21 @@ def is_folder(path: str | None) -> bool:
     return path is not None and (os.path.isdir(path) or path.endswith(("/", os.sep)))
 
 
+def is_stream(path: str | None) -> bool:
+    """Whether what is written there cannot be read back, as with standard output or a pipe."""
+    if path is None or path == "-" or path.startswith(("/dev/std", "/dev/fd/", "/proc/")):
+        return True
+    return os.path.exists(path) and not os.path.isfile(path)
+
+
+def holds_something(path: Path | None) -> bool:
+    return path is not None and path.is_file() and path.stat().st_size > 0
+
+
+def encoded(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")
+
+
 def json_line(row: dict[str, Any]) -> str:
     return json.dumps(row, ensure_ascii=False) + "\n"
 
@@ -42,7 +57,7 @@ def check_free(path: str | Path | None, overwrite: bool, inputs: Iterable[str | 
     names = ("/dev/stdin" if name == "-" else name.partition("#t=")[0] for name in inputs if name)
     if any(os.path.exists(name) and os.path.samefile(name, path) for name in names):
         raise OptionError(f"{path}: is an input, so it cannot be the output")
-    if os.path.getsize(path) and not overwrite:
+    if holds_something(Path(path)) and not overwrite:
         raise OptionError(f"{path}: already exists; pass --overwrite to replace it")
 
 
@@ -61,7 +76,7 @@ def writer(path: str | None) -> Iterator[Callable[[str], None]]:
             return sys.stdout
         target = Path(path)
         target.parent.mkdir(parents=True, exist_ok=True)
-        if target.is_file() and target.stat().st_size:
+        if holds_something(target):
             target = stack.enter_context(replacing(target.resolve()))
         return stack.enter_context(target.open("w", buffering=1, encoding="utf-8", errors="backslashreplace"))
 
@@ -69,25 +84,12 @@ def writer(path: str | None) -> Iterator[Callable[[str], None]]:
         yield lambda text: tqdm.write(text, opened(), end="")
 
 
-def paths_in(folder: str, sources: Sequence[str], suffix: str) -> dict[str, Path]:
-    """A path for each source, laid out as the sources are below the folder that they share."""
-    names = {source: Path(os.path.abspath("stdin" if source == "-" else source)) for source in sources}
-    root = os.path.commonpath([name.parent for name in names.values()] or [Path()])
-    short = {name: name.with_suffix(suffix) for name in names.values() if name.name}
-    # a.wav beside a.mp3, and segments of one file, keep their full names.
-    uses = Counter(str(path).casefold() for name in short for path in (short[name], f"{name}{suffix}"))
-    paths = {}
-    for source, name in names.items():
-        unique = uses[str(short[name]).casefold()] == 1 and "#t=" not in name.name
-        paths[source] = Path(folder, (short[name] if unique else Path(f"{name}{suffix}")).relative_to(root))
-    return paths
-
-
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A path to write to, which then takes the place of `path`: the file appears whole or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{os.getpid()}.partial")
+    # A rerun comes to the same name, and so clears away what a killed run left.
+    partial = path.with_name(f".{zlib.crc32(encoded(path.name)):x}-{os.environ.get('RANK', 0)}.partial")
     try:
         partial.touch()
         mode = (path if path.exists() else partial).stat().st_mode

@@ -1,20 +1,27 @@
-"""Running a task over a command's inputs, with errors and progress on standard error."""
+"""Running a task over a command's recordings, with errors and progress on standard error."""
 
-import os
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
 from tqdm import tqdm
 
-from ..errors import OptionError, ZooError, reason
+from ..errors import ZooError, reason
 from ..tasks.inputs import Input, expand, is_collection
 from ..tasks.task import Result
-from .output import check_free, chosen_format, json_line, one_line, paths_in, replacing, writer
+from ..tasks.text_task import chunks
+from .inputs import Inputs
+from .jobs import Job, digest
+from .journal import Row
+from .layout import Layout
+from .output import check_free, chosen_format, json_line, one_line, replacing
 from .progress import progress_bar
+
+CALL = 4096  # recordings for one call of a task, which reads ahead only in a list
 
 
 def load(task: Any, model: str | None, args: Namespace, **options: Any) -> Any:
@@ -27,72 +34,79 @@ def reported(outcome: Result) -> Result:
     return outcome
 
 
-def each_recording(
-    args: Namespace,
-    task: Callable[[], Any],
-    options: dict[str, Any],
-    fields: Callable[[Any], dict[str, Any]],
-    line: Callable[[Any], str],
-    inputs: Sequence[Input] | None = None,
-) -> bool:
-    """Write a line of text or JSON for each recording, and say whether any failed."""
-    several = len(args.inputs) > 1 or is_collection(args.inputs[0])
-    inputs = list(expand(args.inputs)) if inputs is None else inputs
-    check_output(args, inputs)
-    as_json = chosen_format(args.format, args.output, ["jsonl"]) == "jsonl"
-    results = Results(task(), inputs, args, **options)
-    with writer(args.output) as write:
-        for source, result in results:
+def results(
+    task: Any, inputs: Collection[Input] | Inputs, args: Namespace, *, with_texts: bool = False, **options: Any
+) -> Iterator[tuple[str, Any]]:
+    """Each input's source, and its result or error. `with_texts` gives the task what is said in each, too."""
+    with progress_bar(inputs, len(inputs)) as advance:
+        for items in chunks(inputs, CALL):
+            good = [item for item in items if not isinstance(item.audio, ZooError)]
+            texts = {"texts": [item.text for item in good]} if with_texts else {}
+            found = task.each([i.audio for i in good], progress=advance, batch_size=args.batch_size, **texts, **options)
+            for item in items:
+                yield item.source, reported(item.audio if isinstance(item.audio, ZooError) else next(found))
+
+
+class Recordings:
+    """A command's job on its recordings. Each method runs it, and says whether any input failed."""
+
+    def __init__(
+        self, args: Namespace, task: Callable[[], Any], options: dict[str, Any], inputs: Iterable[Input] | None = None
+    ) -> None:
+        self.args, self.task, self.options = args, task, options
+        self.job = Job[Input](args)
+        self.inputs = Inputs(expand(args.inputs) if inputs is None else inputs)
+        self.several = len(args.inputs) > 1 or is_collection(args.inputs[0])
+        if not self.job.team.agrees("inputs", digest(item.source for item in self.inputs)):
+            raise ZooError("torchrun's processes find different inputs; every machine needs the same files")
+
+    def to_lines(self, fields: Callable[[Any], dict[str, Any]], line: Callable[[Any], str]) -> bool:
+        """A line of text or JSON for each."""
+        as_json = chosen_format(self.args.format, self.args.output, ["jsonl"]) == "jsonl"
+
+        def text(source: str, result: Any) -> str:
+            failed = isinstance(result, ZooError)
             if as_json:
-                row = {"error": str(result)} if isinstance(result, ZooError) else fields(result)
-                write(json_line({"source": source, **row}))
-            elif not isinstance(result, ZooError):
-                prefix = f"{one_line(source)}\t" if several else ""
-                write("".join(f"{prefix}{text}\n" for text in line(result).split("\n")))
-    return results.failed
+                return json_line({"source": source, **({"error": str(result)} if failed else fields(result))})
+            prefix = f"{one_line(source)}\t" if self.several else ""
+            return "" if failed else "".join(f"{prefix}{part}\n" for part in line(result).split("\n"))
 
+        return self.to_file(text)
 
-def check_output(args: Namespace, inputs: Sequence[Input]) -> None:
-    read = [*args.inputs, *(item.source for item in inputs), getattr(args, "lm", None)]
-    check_free(args.output, args.overwrite, read)
+    def to_file(self, text: Callable[[str, Any], str]) -> bool:
+        """`text` gets each source, and its result or error."""
 
+        def work(items: Iterator[Input]) -> Iterator[Row]:
+            for source, result in self._results(items):
+                yield Row(source, text(source, result), isinstance(result, ZooError))
 
-def free_paths(args: Namespace, inputs: Sequence[Input], suffix: str) -> dict[str, Path]:
-    """In the folder that -o names, a file for each input."""
-    if args.output == "-" or os.path.isfile(args.output):
-        raise OptionError(f"{args.output}: is not a folder, and one is needed")
-    paths = paths_in(args.output, [item.source for item in inputs if not isinstance(item.audio, ZooError)], suffix)
-    for path in paths.values():
-        check_free(path, args.overwrite)
-    return paths
+        read = chain(self.args.inputs, (item.source for item in self.inputs), [getattr(self.args, "lm", None)])
+        check_free(self.args.output, True, read)
+        return self.job.to_file(self.inputs, work)
 
+    def to_folder(
+        self,
+        suffix: str,
+        save: Callable[[Any, Path], object],
+        text: Callable[[str, Path | ZooError], str] = lambda source, path: "",
+    ) -> bool:
+        """A file for each result. `text` gets each source, and its file or error."""
+        layout = Layout(self.args.output, self.inputs, suffix)
 
-class Results:
-    """Each input's source and its result or error."""
+        def saved(result: Any, path: Path) -> Path | ZooError:
+            try:
+                with replacing(path) as partial:
+                    save(result, partial)
+                return path
+            except (OSError, SafetensorError) as error:
+                return reported(ZooError(f"{path}: {reason(error)}"))
 
-    def __init__(self, task: Any, inputs: Sequence[Input], args: Namespace, **options: Any) -> None:
-        self.task, self.inputs, self.failed = task, inputs, False
-        self.options = {"batch_size": args.batch_size, **options}
+        def work(items: Iterator[Input]) -> Iterator[Row]:
+            for source, result in self._results(items):
+                outcome = result if isinstance(result, ZooError) else saved(result, layout[source])
+                yield Row(source, text(source, outcome), isinstance(outcome, ZooError))
 
-    def __iter__(self) -> Iterator[tuple[str, Any]]:
-        recordings = [item.audio for item in self.inputs if not isinstance(item.audio, ZooError)]
-        with progress_bar(recordings) as advance:
-            results = self.task.each(recordings, progress=advance, **self.options)
-            for item in self.inputs:
-                result = item.audio if isinstance(item.audio, ZooError) else next(results)
-                self.failed |= isinstance(result, ZooError)
-                yield item.source, reported(result)
+        return self.job.to_folder(self.inputs, work, layout.paths)
 
-    def saved(
-        self, paths: dict[str, Path], save: Callable[[Any, Path], object]
-    ) -> Iterator[tuple[str, Path | ZooError]]:
-        """Save each result in a file of its own, and give that file in its place."""
-        for source, result in self:
-            if not isinstance(result, ZooError):
-                try:
-                    with replacing(paths[source]) as partial:
-                        save(result, partial)
-                    result = paths[source]
-                except (OSError, SafetensorError) as error:
-                    self.failed, result = True, reported(ZooError(f"{paths[source]}: {reason(error)}"))
-            yield source, result
+    def _results(self, items: Iterator[Input]) -> Iterator[tuple[str, Any]]:
+        return results(self.task(), Inputs(items), self.args, **self.options)

@@ -6,7 +6,7 @@ from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from itertools import tee
-from typing import Any
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
@@ -16,8 +16,11 @@ from ..tasks.generator import Generation, Generator
 from ..tasks.nlu import NLU, Annotation
 from ..tasks.slu import SLU, Semantics
 from ..tasks.text_task import MAX_CHARACTERS
-from .output import check_free, chosen_format, json_line, one_line, writer
-from .results import each_recording, load, reported
+from .jobs import Job
+from .journal import Row
+from .output import check_free, chosen_format, json_line, one_line
+from .progress import is_hidden
+from .results import Recordings, load, reported
 from .routes import language_options, load_cascade
 
 
@@ -39,7 +42,7 @@ def understand(args: Namespace) -> bool:
         return (f"{result.text}\t" if isinstance(result, Annotation) else "") + _annotation_line(result)
 
     options = nlu_options(args) | language_options(args)
-    return each_recording(args, lambda: load_understanding(args.model, args), options, _annotation_fields, line)
+    return Recordings(args, lambda: load_understanding(args.model, args), options).to_lines(_annotation_fields, line)
 
 
 def load_understanding(model: str | None, args: Namespace) -> Cascade | SLU:
@@ -62,31 +65,39 @@ def each_text(
     piped = "-" in args.inputs
     if piped and sys.stdin is None:
         raise ZooError("-: standard input is closed")
-    check_free(args.output, args.overwrite, ["-"] if piped else [])
+    check_free(args.output, True, ["-"] if piped else [])
     as_json = chosen_format(args.format, args.output, ["jsonl"]) == "jsonl"
     typed = piped and sys.stdin.isatty()  # someone is waiting for each answer
-    places, texts = tee(_texts(args.inputs))
-    task = load(kind, args.model, args)
-    results = task.each((text for _, text in texts), batch_size=1 if typed else args.batch_size, **options)
 
-    failed, shown = False, tqdm(results, unit=" texts", disable=typed or None, delay=1, leave=False)
-    with writer(args.output) as write:
-        write("")  # with no input, an old output must still go
-        for result, (place, text) in zip(shown, places, strict=True):
+    def work(items: Iterator[_Text]) -> Iterator[Row]:
+        items, ahead = tee(items)
+        task, batch_size = load(kind, args.model, args), 1 if typed else args.batch_size
+        found = task.each((item.source for item in ahead), batch_size=batch_size, **options)
+        shown = tqdm(found, unit=" texts", disable=typed or is_hidden(), delay=1, leave=False)
+        for result, (text, place) in zip(shown, items, strict=True):
             if isinstance(result, ZooError):
-                failed, error = True, reported(ZooError(f"{place}{result}"))
-                # An empty line keeps the output in step with the input.
-                write(json_line({"source": text, "text": text, "error": str(error)}) if as_json else "\n")
+                row = {"source": text, "text": text, "error": str(reported(ZooError(f"{place}{result}")))}
+                yield Row(text, json_line(row) if as_json else "\n", True)  # the output stays in step with the input
             else:
-                write(json_line({"source": text, **fields(result)}) if as_json else f"{line(result)}\n")
-    return failed
+                yield Row(
+                    text, json_line({"source": text, **fields(result)}) if as_json else f"{line(result)}\n", False
+                )
+
+    job, texts = Job[_Text](args), _texts(args.inputs)
+    if job.team.size > 1:  # standard input can be read only once
+        return job.to_file(map(_Text._make, job.team.from_first("texts", lambda: list(texts))), work)
+    return job.to_file(texts, work)
 
 
-def _texts(arguments: Iterable[str]) -> Iterator[tuple[str, str]]:
-    """Each text, after where it is from if it is a line of standard input."""
+class _Text(NamedTuple):
+    source: str
+    place: str  # for messages, if it is a line of standard input
+
+
+def _texts(arguments: Iterable[str]) -> Iterator[_Text]:
     for argument in arguments:
         if argument != "-":
-            yield "", argument
+            yield _Text(argument, "")
             continue
         if isinstance(sys.stdin, io.TextIOWrapper) and sys.stdin.encoding != "utf-8-sig":
             sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
@@ -94,7 +105,7 @@ def _texts(arguments: Iterable[str]) -> Iterator[tuple[str, str]]:
             rest = line
             while len(rest) > MAX_CHARACTERS and not rest.endswith("\n"):  # to be refused, so it need not be held
                 rest = sys.stdin.readline(MAX_CHARACTERS + 1)
-            yield f"standard input, line {number}: ", line.removesuffix("\n")
+            yield _Text(line.removesuffix("\n"), f"standard input, line {number}: ")
 
 
 def _annotation_fields(annotation: Annotation | Semantics) -> dict[str, Any]:

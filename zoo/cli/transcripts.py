@@ -2,7 +2,7 @@
 
 import os
 from argparse import Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,11 +11,11 @@ from typing import Any
 from .. import checkpoint
 from ..errors import OptionError, TextError, ZooError, reason
 from ..tasks.asr import ASR
-from ..tasks.inputs import Input, expand, is_collection
+from ..tasks.inputs import Input, expand
 from ..text import subtitles
 from ..transcript import Transcript
-from .output import check_free, chosen_format, is_folder, writer
-from .results import Results, check_output, each_recording, free_paths, load
+from .output import check_free, chosen_format, is_folder
+from .results import Recordings, load
 from .routes import asr_options, load_asr
 
 
@@ -23,7 +23,7 @@ def transcribe(args: Namespace) -> bool:
     def line(found: Transcript) -> str:
         return "\t".join(one.text for one in (found, *found.alternatives))
 
-    return _write(args, list(expand(args.inputs)), lambda: load_asr(args.model, args), asr_options(args), line)
+    return _write(Recordings(args, lambda: load_asr(args.model, args), asr_options(args)), line)
 
 
 def align(args: Namespace) -> bool:
@@ -33,11 +33,10 @@ def align(args: Namespace) -> bool:
     def task() -> SimpleNamespace:
         return SimpleNamespace(each=load(ASR, args.model or checkpoint.DEFAULT_MODEL, args).each_aligned)
 
-    inputs = list(expand(args.inputs))
-    if len(inputs) > 1 and (args.text is not None or args.transcript):
+    recordings = Recordings(args, task, {"with_texts": True}, (_with_text(item, args) for item in expand(args.inputs)))
+    if len(recordings.inputs) > 1 and (args.text is not None or args.transcript):
         raise OptionError("one text is for one recording; for several, use a manifest or a .txt file beside each")
-    inputs = [_with_text(item, args) for item in inputs]
-    return _write(args, inputs, task, {"texts": [i.text for i in inputs if not isinstance(i.audio, ZooError)]}, lines)
+    return _write(recordings, lines)
 
 
 def _with_text(item: Input, args: Namespace) -> Input:
@@ -54,36 +53,19 @@ def _with_text(item: Input, args: Namespace) -> Input:
         return replace(item, audio=TextError(f"{item.source}: needs its transcript, {path}: {cause}"))
 
 
-def _write(
-    args: Namespace,
-    inputs: Sequence[Input],
-    task: Callable[[], Any],
-    options: dict[str, Any],
-    line: Callable[[Transcript], str],
-) -> bool:
-    form = chosen_format(args.format, args.output, ["jsonl", "srt", "vtt"])
+def _write(recordings: Recordings, line: Callable[[Transcript], str]) -> bool:
+    output = recordings.args.output
+    form = chosen_format(recordings.args.format, output, ["jsonl", "srt", "vtt"])
     if form not in ("srt", "vtt"):
-        return each_recording(args, task, options, _fields, line, inputs)
+        return recordings.to_lines(_fields, line)
 
-    several = len(args.inputs) > 1 or is_collection(args.inputs[0])
     render = subtitles.srt if form == "srt" else subtitles.vtt
-    one_stream = args.output in (None, "-") or args.output.lower().endswith(f".{form}")
-    if one_stream and len(inputs) > 1:
+    one_stream = output in (None, "-") or output.lower().endswith(f".{form}")
+    if one_stream and len(recordings.inputs) > 1:
         raise OptionError(f"subtitles for several inputs need a folder: -o DIR --format {form}")
-    if not one_stream and (several or is_folder(args.output)):
-        paths = free_paths(args, inputs, f".{form}")
-        results = Results(task(), inputs, args, **options)
-        for _ in results.saved(paths, lambda transcript, path: path.write_text(render(transcript.words), "utf-8")):
-            pass
-        return results.failed
-
-    check_output(args, inputs)
-    results = Results(task(), inputs, args, **options)
-    with writer(args.output) as write:
-        for _, transcript in results:
-            if not isinstance(transcript, ZooError):
-                write(render(transcript.words))
-    return results.failed
+    if not one_stream and (recordings.several or is_folder(output)):
+        return recordings.to_folder(f".{form}", lambda found, path: path.write_text(render(found.words), "utf-8"))
+    return recordings.to_file(lambda _, found: "" if isinstance(found, ZooError) else render(found.words))
 
 
 def _fields(transcript: Transcript) -> dict[str, Any]:

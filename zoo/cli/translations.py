@@ -11,7 +11,7 @@ from ..tasks.translation import LABEL, SpeechTranslator, TextTranslator, Transla
 from ..tasks.translation_evaluation import Reference, references, stored_outputs
 from ..text.translation_metrics import sacrebleu, translation_scores
 from .output import check_free, one_line
-from .results import Results, each_recording, load, reported
+from .results import Recordings, load, reported, results
 from .routes import one_model
 from .text_commands import each_text
 
@@ -23,7 +23,7 @@ def translate(args: Namespace) -> bool:
     options = {"language": args.language, "to": args.to, "beam": args.beam}
     if args.text:
         return each_text(TextTranslator, args, options, asdict, line)
-    return each_recording(args, lambda: load(SpeechTranslator, args.model, args), options, asdict, line)
+    return Recordings(args, lambda: load(SpeechTranslator, args.model, args), options).to_lines(asdict, line)
 
 
 def scored(args: Namespace) -> tuple[dict[str, Any], str]:
@@ -63,8 +63,8 @@ def _outputs(rows: list[Reference], args: Namespace) -> list[str | ZooError]:
         own, options = [rows[number] for number in numbers], {"language": language, "to": to, "beam": args.beam}
         if spoken:
             inputs = [Input(row.source, row.recording.audio) for row in own if row.recording]
-            results = [result for _, result in Results(speech, inputs, args, **options)]
+            outputs = [result for _, result in results(speech, inputs, args, **options)]
         else:
-            results = list(map(reported, texts.each([r.source for r in own], batch_size=args.batch_size, **options)))
-        found.update(zip(numbers, results, strict=True))
+            outputs = list(map(reported, texts.each([r.source for r in own], batch_size=args.batch_size, **options)))
+        found.update(zip(numbers, outputs, strict=True))
     return [getattr(found[number], "text", found[number]) for number in range(len(rows))]

@@ -15,7 +15,7 @@ from ..tasks.inputs import Input
 from ..text.metrics import error_rates
 from ..text.normalize import NORMALIZERS
 from .output import check_free, chosen_format, json_line, writer
-from .results import Results, load
+from .results import load, results
 from .routes import asr_options
 
 
@@ -26,8 +26,8 @@ def tune(args: Namespace) -> bool:
     decoding = asr.vocabulary, asr.frame_seconds
     BeamSearch(*decoding, **options)  # a wrong option should fail before the model runs
 
-    results = Results(SimpleNamespace(each=asr.each_logits), [Input(str(row.audio), row.audio) for row in rows], args)
-    pairs = [(row.text or "", x) for row, (_, x) in zip(rows, results, strict=True) if not isinstance(x, ZooError)]
+    found = results(SimpleNamespace(each=asr.each_logits), [Input(str(row.audio), row.audio) for row in rows], args)
+    pairs = [(row.text or "", x) for row, (_, x) in zip(rows, found, strict=True) if not isinstance(x, ZooError)]
     if not pairs:
         raise ZooError(f"{args.manifest}: none of its recordings can be read")
     normalize = NORMALIZERS[args.normalize or "whisper"]
@@ -47,4 +47,4 @@ def tune(args: Namespace) -> bool:
     )
     with writer(args.output) as write:
         write(json_line(row) if chosen_format(args.format, args.output, ["jsonl"]) == "jsonl" else summary)
-    return results.failed
+    return len(pairs) < len(rows)

@@ -41,24 +41,22 @@ def expand(names: Iterable[str]) -> Iterator[Input]:
         elif not is_collection(name):
             yield Input(name, name)
         elif os.path.isdir(name):
-            yield from _walk(name) or [Input(name, AudioError(f"{name}: the folder holds no audio or video files"))]
+            found = _walk(name)
+            yield next(found, Input(name, AudioError(f"{name}: the folder holds no audio or video files")))
+            yield from found
         else:
             for row in manifest.read(name):
                 yield Input(name, row) if isinstance(row, ZooError) else Input(name_of(row.audio), row.audio, row.text)
 
 
-def _walk(root: str) -> list[Input]:
-    found, seen = [], set()
-
-    def unreadable(error: OSError) -> None:
-        found.append(Input(error.filename, AudioError(f"{error.filename}: {reason(error)}")))
-
-    for folder, folders, files in os.walk(root, onerror=unreadable, followlinks=True):
+def _walk(root: str) -> Iterator[Input]:
+    errors, seen = list[OSError](), set()
+    for folder, folders, files in os.walk(root, onerror=errors.append, followlinks=True):
         if os.path.realpath(folder) in seen:  # a link back to where we have been
             folders.clear()
             continue
         seen.add(os.path.realpath(folder))
         folders[:] = sorted(name for name in folders if not name.startswith("."))
-        media = [os.path.join(folder, name) for name in sorted(filter(MEDIA_NAME.fullmatch, files))]
-        found += [Input(path, path) for path in media if not Path(path).is_fifo()]  # a pipe could block for ever
-    return found
+        media = (os.path.join(folder, name) for name in sorted(filter(MEDIA_NAME.fullmatch, files)))
+        yield from (Input(path, path) for path in media if not Path(path).is_fifo())  # a pipe could block for ever
+    yield from (Input(error.filename, AudioError(f"{error.filename}: {reason(error)}")) for error in errors)
