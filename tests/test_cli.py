@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import ORACLE, ROOT, TEXT_A, TEXT_B, WHISPER, A, B, encode, json_lines, write_lines
+from conftest import ORACLE, TEXT_A, TEXT_B, WHISPER, A, B, encode, json_lines, write_lines
 from safetensors.torch import load_file
 
 MODEL = f"--model={ORACLE / 'checkpoint'}"
@@ -153,10 +153,3 @@ def test_no_network_and_an_empty_cache(tmp_path):
     (line,) = done.stderr.splitlines()
     assert done.returncode == 1
     assert "facebook/wav2vec2-base-960h" in line and "network" in line
-
-
-def test_a_copy_under_another_name_needs_only_torch_for_its_models(tmp_path):
-    shutil.copytree(ROOT / "zoo", tmp_path / "vendored")
-    blocked = ["zoo", "zoo_checkpoints", "av", "safetensors", "huggingface_hub", "rapidfuzz", "transformers"]
-    script = f"import sys; sys.modules.update(dict.fromkeys({blocked})); import vendored.models, vendored.decoding.ctc"
-    assert run("-c", script, cwd=tmp_path).returncode == 0

@@ -21,6 +21,7 @@ from safetensors.torch import load_file
 
 import zoo
 from zoo.models.conformer import Conformer
+from zoo.testing import assert_same
 
 VARIANTS = sorted(Path(os.environ.get("ZOO_TEST_NEMO_REFERENCES", REFERENCES / "nemo_variants")).iterdir())
 plain_and_packed = pytest.mark.parametrize("prepare", [lambda model: model, zoo.runtime.pack], ids=["plain", "packed"])
@@ -69,7 +70,7 @@ def test_every_tensor_of_the_oracles(name, rules, clip, prepare, tmp_path):
     features, frames = model.encoder.features(waveform[None], torch.tensor([len(waveform)]))
     found["features"] = features[0, : frames[0]]
     assert len(expected) >= 2
-    assert_close({key: found[key] for key in expected}, expected)
+    assert_same(found, expected)
 
 
 @pytest.mark.parametrize("name", ["slu", "slu_v2"])
@@ -110,7 +111,7 @@ def test_other_sizes_and_options(folder, prepare):
     )
     for length in {int(key.partition(".")[0]) for key in stored}:
         expected = {key.partition(".")[2]: x for key, x in stored.items() if key.startswith(f"{length}.")}
-        assert_close(our_outputs(model, samples[:length], expected), expected)
+        assert_same(our_outputs(model, samples[:length], expected), expected)
 
 
 def test_a_new_front_end_has_nemos_window_and_filters():

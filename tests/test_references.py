@@ -6,11 +6,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import ORACLE, REFERENCES, assert_close
+from conftest import ORACLE, REFERENCES
 from safetensors.torch import load_file
 
 import zoo
 from zoo.checkpoint.from_transformers.hubert import their_name
+from zoo.testing import assert_same, record
 
 FOLDERS = sorted(Path(os.environ.get("ZOO_TEST_REFERENCES", REFERENCES / "hubert_layers")).iterdir())
 each_folder = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
@@ -22,15 +23,14 @@ plain_and_packed = pytest.mark.parametrize("prepare", [lambda model: model, zoo.
 @pytest.mark.parametrize("clip", ["a", "b"])
 @torch.no_grad()
 def test_every_tensor_of_the_ctc_oracle(spelling, clip, prepare):
-    model, found = prepare(zoo.load(ORACLE / spelling)), {}
-    model.encoder.extractor.register_forward_hook(lambda _, __, output: found.update(conv_features=output[0]))
-    model.encoder.register_forward_hook(lambda _, __, output: found.update(encoder=output[0]))
-    found["logits"], lengths = model(zoo.audio.read(ORACLE / f"{clip}.wav")[None])
+    model, stored = prepare(zoo.load(ORACLE / spelling)), load_file(ORACLE / "expected.safetensors")
+    names = {"encoder.extractor": "conv_features", "encoder": "encoder", "model": "logits"}
+    expected = {layer: stored[f"{clip}.{name}"][None] for layer, name in names.items()}
+    found = record(model, zoo.audio.read(ORACLE / f"{clip}.wav")[None], layers=expected)
+    assert_same(found, expected)
 
-    expected = {name[2:]: x for name, x in load_file(ORACLE / "expected.safetensors").items() if name[0] == clip}
-    assert_close({name: x[0] for name, x in found.items()}, expected)
     facts = json.loads((ORACLE / "expected.json").read_bytes())["inputs"][clip]
-    assert lengths.tolist() == [facts["frames"]]
+    assert found["model[1]"].tolist() == [facts["frames"]]
     assert zoo.ASR(model)(ORACLE / f"{clip}.wav").text == facts["text"]
 
 
@@ -42,7 +42,7 @@ def test_every_layer(folder, prepare):
     states, _ = getattr(model, "encoder", model).hidden_states(waveform)
     found = {f"layer_{number}": x[0] for number, x in states.items()} | {"output": model(waveform)[0][0]}
     expected = load_file(folder / "expected.safetensors")
-    assert_close(found, {name: x for name, x in expected.items() if not name.startswith("grad.")})
+    assert_same(found, {name: x for name, x in expected.items() if not name.startswith("grad.")})
 
 
 @each_folder

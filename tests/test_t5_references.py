@@ -14,6 +14,7 @@ import zoo
 from zoo.checkpoint.files import look_up
 from zoo.checkpoint.from_transformers.t5 import name_table
 from zoo.decoding.search import Options, Request, search
+from zoo.testing import assert_same, record
 
 FOLDERS = sorted(Path(os.environ.get("ZOO_TEST_T5_REFERENCES", REFERENCES / "t5_layers")).iterdir())
 ORACLE = json.loads((MT5 / "expected.json").read_bytes())
@@ -68,11 +69,8 @@ def test_sentinels_and_added_tokens_from_a_tokenizer_json_that_was_left_truncati
 @torch.no_grad()
 def test_every_layer(folder, prepare):
     model, stored = prepare(zoo.load(folder / "checkpoint")), load_file(folder / "expected.safetensors")
-    expected, found = {name: x for name, x in stored.items() if name.startswith(("encoder", "decoder", "output"))}, {}
-    for name in expected:
-        model.get_submodule(name).register_forward_hook(lambda _, __, x, name=name: found.update({name: x}))
-    model(stored["source"], stored["target"])
-    assert_close(found, expected)
+    expected = {name: x for name, x in stored.items() if name.startswith(("encoder", "decoder", "output"))}
+    assert_same(record(model, stored["source"], stored["target"], layers=expected), expected)
 
 
 @each_folder

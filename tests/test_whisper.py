@@ -18,6 +18,7 @@ from zoo.models.heads import CTC, Classifier, Seq2Seq
 from zoo.models.transformer import TransformerConfig
 from zoo.models.whisper import BASE, SMALL, TINY, Whisper, WhisperEncoder
 from zoo.tasks.whisper_prompts import Prompts
+from zoo.testing import assert_same, record
 
 EXPECTED = load_file(WHISPER / "expected.safetensors")
 REAL = json.loads((REFERENCES / "whisper_real.json").read_bytes())
@@ -36,13 +37,12 @@ def source(tmp_path):
 @pytest.mark.parametrize("packed", [False, True])
 @torch.no_grad()
 def test_every_layer(whisper, packed):
-    found = {}
-    for name in (key for key in EXPECTED if key.startswith(("encoder", "decoder"))):
-        whisper.get_submodule(name).register_forward_hook(lambda _, __, y, name=name: found.update({name: y[0]}))
-    whisper.encoder.features.register_forward_hook(lambda _, __, y: found.update(features=y[0]))
-    found["logits"] = (zoo.runtime.pack(whisper) if packed else whisper)(zoo.audio.read(A)[None], EXPECTED["target"])
+    expected = {name: x[None] for name, x in EXPECTED.items() if name.startswith(("encoder", "decoder"))}
+    expected |= {"encoder.features": EXPECTED["features"][None], "output": EXPECTED["logits"]}
+    model = zoo.runtime.pack(whisper) if packed else whisper
+    found = record(model, zoo.audio.read(A)[None], EXPECTED["target"], layers=expected)
     assert len(found) == 6
-    assert_close(found, {name: EXPECTED[name] for name in found})
+    assert_same(found, expected)
 
 
 def test_every_gradient(whisper):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from .errors import AudioError, CheckpointError, InputError, ManifestError, OptionError, TextError, ZooError
 
 if TYPE_CHECKING:
-    from . import audio, layers, models, runtime
+    from . import audio, export, layers, models, runtime, semantics, testing
     from .audio import Segment
     from .checkpoint import convert, load, save
     from .checkpoint.ngram import load_lm
@@ -67,12 +67,15 @@ __all__ = [
     "align",
     "audio",
     "convert",
+    "export",
     "layers",
     "load",
     "load_lm",
     "models",
     "runtime",
     "save",
+    "semantics",
+    "testing",
 ]
 
 # Names are imported on first use, so that the models need only torch and `zoo --help` not even that.
