@@ -9,7 +9,8 @@ from collections.abc import Iterable
 from typing import Any
 
 UNKNOWN = "none"  # NeMo's value for what does not parse
-_STRING = re.compile(r"""'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)\"""")
+# A string that never closes matches too, or each quote in it would start another scan to the end.
+_STRING = re.compile(r"""'([^'\\]*(?:\\.[^'\\]*)*)'?|"([^"\\]*(?:\\.[^"\\]*)*)"?""")
 _ESCAPE = re.compile(r"""\\(['"\\nrt]|x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})""")
 
 

@@ -71,7 +71,8 @@ class Original(torch.nn.Module):
         return found[: next((place + 1 for place, token in enumerate(found) if token in stops), len(found))]
 
     @torch.no_grad()
-    def outputs(self, waveform):
+    def outputs(self, waveform, target=None):
+        """`target` are the decoder's input ids, by default those of its greedy search."""
         encoded, frames = self.encode(waveform)
         found = {"encoder": encoded[0, :, : frames[0]].T}
         if self.kind == "CTC":
@@ -81,7 +82,7 @@ class Original(torch.nn.Module):
             found |= {"logits": logits[0], "embedding": embedding[0]}
         if self.kind == "SLU":
             found |= {f"beam_{beam}": torch.tensor(self.search(encoded, frames, beam)) for beam in BEAMS}
-            target, memory = found["beam_1"][None, :-1], found["encoder"][None]
+            target, memory = (found["beam_1"][:-1] if target is None else target.long())[None], found["encoder"][None]
             states = self.decoder(self.embedding(target), torch.ones_like(target), memory, torch.ones(memory.shape[:2]))
             states = states[0] if isinstance(states, tuple) else states
             found["decoder_log_probs"] = self.classifier(hidden_states=states)[0]

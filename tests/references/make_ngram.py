@@ -1,6 +1,6 @@
-"""Store KenLM's scores for a 4-gram that IRSTLM builds, and for any other ARPA files. Needs kenlm and `irstlm`.
+"""Store KenLM's scores for a 4-gram that IRSTLM builds, and for a folder's ARPA files. Needs kenlm and `irstlm`.
 
-PYTHONPATH=tests python tests/references/make_ngram.py [ARPA...]
+PYTHONPATH=tests python tests/references/make_ngram.py [FOLDER]
 """
 
 import gzip
@@ -41,5 +41,7 @@ def scores(path, scratch):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        paths = [build(Path(folder)), *map(Path, sys.argv[1:])]
-        (HERE / "ngram_scores.json").write_text(json.dumps({p.name: scores(p, Path(folder)) for p in paths}) + "\n")
+        stored = json.loads((output := HERE / "ngram_scores.json").read_bytes())
+        others = [path for name in sys.argv[1:] for path in Path(name).glob("*") if path.name in stored]
+        stored |= {path.name: scores(path, Path(folder)) for path in [build(Path(folder)), *others]}
+        output.write_text(json.dumps(stored) + "\n")

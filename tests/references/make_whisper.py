@@ -98,10 +98,10 @@ def digest(ids):
 
 @torch.no_grad()
 def real(clips):
-    found = {}
+    found = json.loads((HERE / "whisper_real.json").read_bytes())  # without the clips, their rows stay
     for name in ("whisper-tiny", "whisper-base", "whisper-tiny.en"):
         model = hf.WhisperForConditionalGeneration.from_pretrained(f"openai/{name}").eval()
-        processor, found[name] = hf.AutoProcessor.from_pretrained(f"openai/{name}"), {}
+        processor = hf.AutoProcessor.from_pretrained(f"openai/{name}")
         for path in [SAMPLE, *(sorted(clips.glob("*.ogg")) if clips and name == "whisper-base" else ())]:
             if len(samples := zoo.audio.read(path)) <= 30 * 16_000:
                 x = processor(samples.numpy(), sampling_rate=16_000, return_tensors="pt").input_features

@@ -1,7 +1,9 @@
 """Reading the files of a checkpoint, ours or foreign, with errors that name them."""
 
 import json
+import math
 import re
+import stat
 import typing
 from collections.abc import Mapping
 from dataclasses import fields
@@ -26,12 +28,17 @@ TAGGING = "tagging.json"  # ours, but it may also be put beside a foreign checkp
 
 MAX_FILE_BYTES = 64 << 20  # for all but the weights
 MAX_LAYERS = 1000
+# Sizes that no tensor's shape vouches for, but that set how much memory a call takes.
+MAX_SIZES = {"sample_rate": 768_000, "window": 8192, "window_hop": 8192, "pad_to": 1024, "subsampling": 1024}
+MAX_STRIDE = 1 << 16  # of all the convolutions together
 LARGE_TENSOR_BYTES = 32 << 20
 
 
 def read_bytes(path: Path) -> bytes:
     try:
-        if path.stat().st_size > MAX_FILE_BYTES:
+        if not stat.S_ISREG((status := path.stat()).st_mode):  # a device or a pipe may never end
+            raise CheckpointError(f"{path}: is not a file")
+        if status.st_size > MAX_FILE_BYTES:
             raise CheckpointError(f"{path}: larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
         return path.read_bytes()
     except OSError as error:
@@ -42,7 +49,7 @@ def read_json(path: Path) -> dict[str, Any]:
     data = read_bytes(path)
     try:
         content = json.loads(data)
-    except (ValueError, RecursionError) as error:
+    except (ValueError, MemoryError, RecursionError) as error:
         raise CheckpointError(f"{path}: cannot be read as JSON: {reason(error)}") from error
     if not isinstance(content, dict):
         raise CheckpointError(f"{path}: holds a {type(content).__name__}, not a JSON object")
@@ -60,7 +67,7 @@ def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
                 with safe_open(path, "pt") as file:
                     tensors[name] = file.get_tensor(name)
         return tensors, metadata or {}
-    except (OSError, RuntimeError, SafetensorError) as error:
+    except (OSError, MemoryError, RuntimeError, SafetensorError) as error:
         raise CheckpointError(f"{path}: missing, damaged or a Git LFS pointer: {reason(error)}") from error
 
 
@@ -145,8 +152,7 @@ def make_config(kind: type[Config], values: Any, where: Path, spelled: Mapping[s
     for name, value in values.items():
         if name not in types:
             raise CheckpointError(f"{where}: unknown option {name!r}")
-        too_deep = name.endswith(("depth", "layers")) and isinstance(value, int) and value > MAX_LAYERS
-        if too_deep or not _fits(value, types[name]):
+        if not _fits(value, types[name]) or _is_absurd(name, value):
             raise CheckpointError(f"{where}: {(spelled or {}).get(name, name)} = {value!r:.80} is not supported")
     try:
         return kind(**{name: _frozen(value) for name, value in values.items()})
@@ -171,6 +177,13 @@ def make_tokenizer(model: bytes, settings: dict[str, Any], where: Path, vocabula
     if len(tokenizer) > vocabulary_size:
         raise CheckpointError(f"{where}: has {len(tokenizer)} tokens, but the model has only {vocabulary_size}")
     return tokenizer
+
+
+def _is_absurd(name: str, value: Any) -> bool:
+    if name == "conv_strides":
+        return len(value) > MAX_LAYERS or math.prod(value) > MAX_STRIDE
+    limit = MAX_LAYERS if name.endswith(("depth", "layers")) else MAX_SIZES.get(name)
+    return limit is not None and value > limit
 
 
 def _frozen(value: Any) -> Any:

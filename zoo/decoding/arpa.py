@@ -28,7 +28,8 @@ from ..errors import CheckpointError, reason
 from ..vocabulary import folded
 from .ngram import NGram, Table, extended
 
-MAX_LINE_BYTES, MAX_PREAMBLE_LINES = 1 << 16, 10_000
+MAX_LINE_BYTES, MAX_ORDER = 1 << 16, 32
+MAX_IDLE_LINES = 10_000  # before the data, or blank and in a row
 ROUNDING = 1e-3  # IRSTLM writes some probabilities of 1 as slightly more
 
 
@@ -40,14 +41,14 @@ def read(path: str | os.PathLike[str]) -> NGram:
             if file.peek(8).startswith((b"mmap lm ", b"Trie Language Model")):
                 raise CheckpointError(f"{path}: is a KenLM or Sphinx binary; use the ARPA file that it was built from")
             return _Reader(file, path).model()
-    except (OSError, EOFError, zlib.error) as error:
+    except (OSError, EOFError, MemoryError, zlib.error) as error:
         raise CheckpointError(f"{path}: cannot be read: {reason(error)}") from error
 
 
 class _Reader:
     def __init__(self, file: IO[bytes], path: object) -> None:
         self.path, self.number, self.line = path, 0, b""
-        self.lines = enumerate(iter(partial(file.readline, MAX_LINE_BYTES), b""), 1)
+        self.lines = self._filled(iter(partial(file.readline, MAX_LINE_BYTES), b""))
         self.words: dict[bytes, int] = {}
 
     def model(self) -> NGram:
@@ -74,12 +75,14 @@ class _Reader:
 
     def _counts(self) -> list[int]:
         while self._next().removeprefix(codecs.BOM_UTF8) != b"\\data\\":
-            if not self.line or self.number > MAX_PREAMBLE_LINES:
+            if not self.line or self.number > MAX_IDLE_LINES:
                 raise CheckpointError(f"{self.path}: not an ARPA file in UTF-8: no line near its start is \\data\\")
         counts: list[int] = []
         while self._next().startswith(b"ngram") or not counts:
             if not (match := re.fullmatch(rb"ngram\s+%d\s*=\s*(\d{1,18})" % (len(counts) + 1), self.line)):
                 raise self._error(f"expected 'ngram {len(counts) + 1}=' and a count")
+            if len(counts) == MAX_ORDER:
+                raise self._error(f"the order is over the limit of {MAX_ORDER}")
             counts.append(int(match[1]))
         if not counts[0]:
             raise self._error("the model has no words")
@@ -106,6 +109,8 @@ class _Reader:
                 raise
             except ValueError:
                 raise self._error(f"expected a number before the {order} word(s), and only a number after") from None
+            if len(log_probs) == count:
+                raise self._error(f"there are more {order}-grams than the {count} that the header promised")
             log_probs.append(log_prob)
             backoffs.append(backoff)
         if len(log_probs) != count:
@@ -115,13 +120,24 @@ class _Reader:
 
     def _entries(self) -> Iterator[list[bytes]]:
         """The fields of each line up to the next heading."""
-        for self.number, line in self.lines:  # noqa: B020
-            if fields := line.split():
-                if fields[0].startswith(b"\\"):
-                    self.line = line.strip().lower()
-                    return
-                yield fields
+        for line in self.lines:
+            if line.startswith(b"\\"):
+                self.line = line.lower()
+                return
+            yield line.split()
         self.line = b""
+
+    def _filled(self, lines: Iterator[bytes]) -> Iterator[bytes]:
+        """Those that are not blank, stripped."""
+        last = 0
+        for self.number, line in enumerate(lines, 1):
+            if len(line) == MAX_LINE_BYTES:
+                raise self._error(f"not an ARPA file: the line is longer than {MAX_LINE_BYTES:,} bytes")
+            if line := line.strip():
+                last = self.number
+                yield line
+            elif self.number - last > MAX_IDLE_LINES:
+                raise self._error(f"over {MAX_IDLE_LINES:,} blank lines in a row")
 
     def _new_word(self, word: bytes) -> int:
         text = word.decode()
@@ -131,11 +147,7 @@ class _Reader:
 
     def _next(self) -> bytes:
         """The next line that is not empty, in lower case: a model's case is often changed with its whole file's."""
-        for self.number, line in self.lines:  # noqa: B020
-            if line.strip():
-                self.line = line.strip().lower()
-                return self.line
-        self.line = b""
+        self.line = next(self.lines, b"").lower()
         return self.line
 
     def _expect(self, heading: bytes) -> None:

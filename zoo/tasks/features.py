@@ -44,6 +44,10 @@ class Features(SpeechTask[dict[str, Tensor]]):
         )
         return cls(runtime.pack(loaded), layers)
 
+    @property
+    def names(self) -> list[str]:
+        return ["output"] if self.layers is None else [f"layer_{number}" for number in self.layers]
+
     def _forward(self, waveform: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         if self.layers is None:
             output, frames = self.model(waveform, lengths)
@@ -52,6 +56,5 @@ class Features(SpeechTask[dict[str, Tensor]]):
         return torch.stack([states[number] for number in self.layers], 2), frames  # [B, T, layers, D]
 
     def _result(self, name: str, windows: Iterator[tuple[int, Tensor]]) -> dict[str, Tensor]:
-        names = ["output"] if self.layers is None else [f"layer_{number}" for number in self.layers]
         chunks = list(join(windows))
-        return {key: torch.cat([chunk[:, index] for chunk in chunks]) for index, key in enumerate(names)}
+        return {key: torch.cat([chunk[:, index] for chunk in chunks]) for index, key in enumerate(self.names)}

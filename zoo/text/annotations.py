@@ -18,7 +18,8 @@ INTENT_FIELDS = ("intent_str", "intent")
 BRACKET_FIELDS = ("annot_utt", "sentence_annotation", "annotation")
 COLUMNS = (*INTENT_FIELDS, "scenario", "pred_intent")  # a table's header has one of these
 
-_BRACKET_OR_WORDS = re.compile(r"\[\s*([^\s\[\]]+?)\s*:([^\[\]]*)\]|([^\[\]]+)|(\S)")
+# Looking ahead for the ] spares a bracket that never closes a scan from each of its colons.
+_BRACKET_OR_WORDS = re.compile(r"\[(?=[^\[\]]*\])\s*([^\s\[\]]+?)\s*:([^\[\]]*)\]|([^\[\]]+)|(\S)")
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ def example(record: manifest.Record, *, predicted: bool = False) -> Example:
         return Example(record, *_labels(_prediction(record.fields) if predicted else record.fields))
     except ValueError as error:
         raise ManifestError(f"{record.where}: {reason(error)}") from error
-    except (AttributeError, LookupError, TypeError) as error:
+    except (AttributeError, LookupError, TypeError, OverflowError, RecursionError) as error:
         raise ManifestError(f"{record.where}: its slots, entities or tags are malformed") from error
 
 
@@ -140,4 +141,5 @@ def _listed(slots: Any, tags: Any, text: str | None) -> tuple[Any, Any]:
         return slots.items() if isinstance(slots, dict) else [(slot["type"], slot["value"]) for slot in slots], tags
     if tags is None or text is None:
         return None, tags
-    return [(tag, " ".join(text.split()[start:end])) for tag, start, end in runs(tags)], tags
+    words = text.split()
+    return [(tag, " ".join(words[start:end])) for tag, start, end in runs(tags)], tags

@@ -9,7 +9,7 @@ import re
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -21,6 +21,9 @@ SUFFIXES = tuple(suffix + packing for suffix in (".jsonl", ".json", ".csv", ".ts
 AUDIO_FIELDS = ("audio_filepath", "audio_path", "path", "audio", "file", "file_name", "filename", "wav", "source")
 TEXT_FIELDS = ("text", "sentence", "transcript", "transcription")
 
+MAX_ROW_CHARACTERS, MAX_BLANK_LINES = 32 << 20, 100_000
+
+_SPACES = re.compile(r"\s*")
 _UNTIDY = re.compile(r"^[~.]|/[./]|/$" if os.sep == "/" else "")
 
 Starts = dict[str | Segment, Any]  # the `start` of each recording that a manifest has listed so far
@@ -75,17 +78,17 @@ def records(
     try:
         with (gzip.open if name.endswith(".gz") else open)(path, "rt", encoding="utf-8-sig", newline="") as file:
             is_table = name.removesuffix(".gz").endswith((".csv", ".tsv"))
-            for place, item in _table(file, columns) if is_table else _json(file):
+            for place, item in _table(_lines(file), columns) if is_table else _json(file):
                 empty = False
                 try:
                     yield Record(f"{path}, {place}", folder, fields_of(item))
-                except (ValueError, RecursionError) as error:
+                except (ValueError, MemoryError, RecursionError) as error:
                     yield ManifestError(f"{path}, {place}: {reason(error)}")
         if empty:
             yield Unreadable(f"{path}: lists no {listing}")
     except UnicodeDecodeError:
         yield Unreadable(f"{path}: not UTF-8 text; save it as UTF-8")
-    except (OSError, EOFError, ValueError, csv.Error, zlib.error, RecursionError) as error:
+    except (OSError, EOFError, ValueError, csv.Error, zlib.error, MemoryError, RecursionError) as error:
         yield Unreadable(f"{path}: {reason(error)}")
 
 
@@ -110,19 +113,59 @@ def recording(record: Record, folder: str | None = None, starts: Starts | None =
         raise ManifestError(f"{record.where}: {reason(error)}") from error
 
 
+def _lines(file: TextIO, start: str = "") -> Iterator[str]:
+    """Each line, where `start` has already been read. A file of zeros or blank lines is refused before its end."""
+    blank, read = 0, partial(file.readline, MAX_ROW_CHARACTERS)
+    for number, line in enumerate(itertools.chain([start + read()], iter(read, "")), start=1):
+        if len(line) >= MAX_ROW_CHARACTERS:
+            raise ValueError(f"line {number} is longer than the limit of {MAX_ROW_CHARACTERS:,} characters")
+        if (blank := blank + 1 if line.isspace() else 0) > MAX_BLANK_LINES:
+            raise ValueError(f"has more than {MAX_BLANK_LINES:,} blank lines in a row")
+        yield line
+
+
 def _json(file: TextIO) -> Iterator[tuple[str, Any]]:
-    lines = ((number, line) for number, line in enumerate(file, start=1) if line.strip())
-    for count, (number, line) in enumerate(lines):
-        if count == 0 and line.lstrip().startswith("["):
-            items = json.loads(line + file.read())
-            yield from ((f"item {index}", item) for index, item in enumerate(items, start=1))
-        else:
-            yield f"line {number}", line
+    space = ""
+    while (first := file.read(1)).isspace() and len(space) < MAX_BLANK_LINES:
+        space += first
+    if first == "[":
+        return ((f"item {number}", item) for number, item in enumerate(_array(file), start=1))
+    lines = enumerate(_lines(file, first), start=space.count("\n") + 1)
+    return ((f"line {number}", line) for number, line in lines if line.strip())
 
 
-def _header(file: TextIO, columns: Sequence[str]) -> tuple[int, str, list[str]]:
+def _array(file: TextIO) -> Iterator[Any]:
+    """The items after a `[`. `json.load` would hold them all at once."""
+    text, place, count, decode = "", 0, 0, json.JSONDecoder().raw_decode
+    while True:
+        try:
+            item, end = decode(text, _after_spaces(text, place))
+            end = _after_spaces(text, end)
+            if text[end : end + 1] not in (",", "]"):
+                raise json.JSONDecodeError("Expecting ',' or ']'", text, end)
+        except json.JSONDecodeError as error:  # which may be only the end of what has been read
+            text, place = text[place:], 0
+            if len(text) < MAX_ROW_CHARACTERS and (more := file.read(max(len(text), 1 << 16))):
+                text += more
+                continue
+            if not count and text.strip() == "]":
+                return
+            raise ValueError(f"item {count + 1} is not JSON, or is cut short or too long: {error.msg}") from error
+        yield item
+        place, count = end + 1, count + 1
+        if text[end] == "]":
+            if (text[place:] + file.read(1 << 16)).strip():
+                raise ValueError("has more text after the end of its array")
+            return
+
+
+def _after_spaces(text: str, place: int) -> int:
+    return _SPACES.match(text, place).end()  # type: ignore[union-attr]
+
+
+def _header(lines: Iterator[str], columns: Sequence[str]) -> tuple[int, str, list[str]]:
     """The first line that names one of the columns: its number, its delimiter and its names."""
-    for number, line in enumerate(itertools.islice(file, 20), start=1):
+    for number, line in enumerate(itertools.islice(lines, 20), start=1):
         for delimiter in "\t,;":
             names = [_field_name(name) for name in next(csv.reader([line], delimiter=delimiter), [])]
             if set(names) & set(columns):
@@ -130,11 +173,11 @@ def _header(file: TextIO, columns: Sequence[str]) -> tuple[int, str, list[str]]:
     raise ValueError(f"has no header that names one of the columns {', '.join(columns)}")
 
 
-def _table(file: TextIO, columns: Sequence[str]) -> Iterator[tuple[str, Any]]:
-    above, delimiter, header = _header(file, columns)
+def _table(lines: Iterator[str], columns: Sequence[str]) -> Iterator[tuple[str, Any]]:
+    above, delimiter, header = _header(lines, columns)
     # Common Voice leaves quotes bare, so in a TSV a quote never reaches past its own cell.
     tabs = delimiter == "\t"
-    reader = csv.reader(file, delimiter=delimiter, quoting=csv.QUOTE_NONE if tabs else csv.QUOTE_MINIMAL, strict=True)
+    reader = csv.reader(lines, delimiter=delimiter, quoting=csv.QUOTE_NONE if tabs else csv.QUOTE_MINIMAL, strict=True)
     for cells in reader:
         cells = [(_unquoted(cell) if tabs else cell).strip() for cell in cells]
         if any(cells[len(header) :]):

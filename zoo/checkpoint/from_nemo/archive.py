@@ -55,8 +55,11 @@ def _members(path: Path) -> dict[str, bytes]:
                 if member.isfile() and (name in (CONFIG, WEIGHTS) or name.endswith(".model")):
                     if member.size > limit:
                         raise CheckpointError(f"{path}: its {name} is larger than the limit of {limit >> 20} MiB")
-                    members[name] = archive.extractfile(member).read()  # type: ignore[union-attr]
-    except (OSError, EOFError, tarfile.TarError, zlib.error) as error:
-        cause = reason(error) if isinstance(error, OSError) else "damaged, cut short or a Git LFS pointer"
+                    file: Any = archive.extractfile(member)
+                    if name == WEIGHTS and not file.peek(2).startswith((b"PK", b"\x80")):  # a zip, or an old pickle
+                        raise CheckpointError(f"{path}: its {name} is damaged")
+                    members[name] = file.read()
+    except (OSError, EOFError, MemoryError, tarfile.TarError, zlib.error) as error:
+        cause = reason(error) if isinstance(error, OSError | MemoryError) else "damaged, cut short or a Git LFS pointer"
         raise CheckpointError(f"{path}: cannot be read as a .nemo file: {cause}") from error
     return members

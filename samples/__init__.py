@@ -1,0 +1,1 @@
+"""The sample clips, installed as `zoo_samples` for the demo."""

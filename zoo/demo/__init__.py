@@ -1,0 +1,1 @@
+"""The web page of `zoo demo`. It needs the extra `demo`."""
