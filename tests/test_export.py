@@ -11,6 +11,7 @@ from conftest import ORACLE, REFERENCES, TEXT_A, WHISPER, A, assert_close, nemo_
 import zoo
 from zoo import ASR, LangID, audio
 from zoo.export import Graph, program, to_onnx
+from zoo.layers import length_mask
 
 onnxruntime = pytest.importorskip("onnxruntime")
 pytest.importorskip("onnxscript")
@@ -21,6 +22,12 @@ SHAPES = [[16_000], [321], [50_001, 3000, 0, 24_319, 50_000], [96_000, 95_999]]
 def run(folder, waveform, lengths):
     session = onnxruntime.InferenceSession(Path(folder, "model.onnx"))
     return list(map(torch.from_numpy, session.run(None, {"waveform": waveform.numpy(), "lengths": lengths.numpy()})))
+
+
+def real(outputs):
+    """Without the padding, which may hold anything."""
+    *values, frames = outputs
+    return [*(x[length_mask(frames, x.shape[1])] for x in values), frames] if values else outputs
 
 
 @pytest.mark.parametrize(
@@ -45,7 +52,7 @@ def test_any_batch_and_length(source, options, tmp_path, monkeypatch):
         with torch.no_grad():
             expected = list(Graph(model, **options)(*inputs))
         assert_close(list(traced[0](*inputs)), expected)
-        assert_close(run(tmp_path, *inputs), expected, 1e-3)
+        assert_close(real(run(tmp_path, *inputs)), real(expected), 1e-3)
 
 
 def test_the_command_gives_all_that_a_transcript_needs(zoo):

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
-from conftest import MT5, ORACLE, TEXT_A, TEXT_B, A, json_lines, write_lines
+from conftest import MT5, ORACLE, TEXT_A, TEXT_B, A, encode, json_lines, write_lines
 from filelock import FileLock
 from hypothesis import given
 from hypothesis import strategies as st
@@ -40,8 +40,9 @@ def stopped(zoo, monkeypatch):
 
 
 def many(count):
-    write_lines("many.jsonl", *({"path": "a.wav", "offset": n / 1e5, "duration": 0.2} for n in range(count)))
-    return [str(Segment("a.wav", n / 1e5, 0.2)) for n in range(count)]
+    encode("short.flac", [0.1, -0.1] * 800, codec="flac")
+    write_lines("many.jsonl", *({"path": "short.flac", "offset": n / 1e6} for n in range(count)))
+    return [str(Segment("short.flac", n / 1e6)) for n in range(count)]
 
 
 @pytest.mark.parametrize("rows", [0, 1, 2, 4])

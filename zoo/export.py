@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from . import runtime
@@ -23,6 +24,7 @@ from .tasks.whisper_prompts import Prompts, full_scale
 from .testing import first_difference
 
 GRAPH, DESCRIPTION = "model.onnx", "model.json"
+MIN_FRAMES = 8
 TOLERANCE = 1e-3  # as a share of the largest output
 
 
@@ -50,6 +52,8 @@ class Graph(nn.Module):
             self.outputs, self.classes = ["logits"], {"labels": LangID(model).languages}
 
     def forward(self, waveform: Tensor, lengths: Tensor) -> tuple[Tensor, ...]:
+        # Tracing takes every size to be 2 or more. Padding makes that true of the frames, and changes none of them.
+        waveform = F.pad(waveform, (0, torch.sym_max(MIN_FRAMES * self.encoder.hop - waveform.shape[1], 0)))
         if isinstance(self.model, Whisper):
             return (Prompts(self.model).glance(full_scale(waveform), lengths).languages,)
         if self.task == "features" and self.layers is not None:
@@ -93,7 +97,8 @@ def to_onnx(
         raise CheckpointError(f"{folder}: already holds {taken[0]}; choose another folder")
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as staging:
-        converted = torch.onnx.export(_traced(graph), output_names=graph.outputs, verbose=False)
+        with torch.no_grad():  # as in tracing, or attention would be laid out in another way
+            converted = torch.onnx.export(_traced(graph), output_names=graph.outputs, verbose=False)
         assert converted is not None
         converted.save(Path(staging, GRAPH))
         _check(graph, Path(staging, GRAPH), folder)

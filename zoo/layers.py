@@ -66,7 +66,8 @@ def mel_filters(mels: int, fft_size: int, sample_rate: int) -> Tensor:
     step, top = math.log(6.4) / 27, sample_rate / 2
     scale = torch.linspace(0, top * 0.015 if top < 1000 else 15 + math.log(top / 1000) / step, mels + 2).double()
     edges = torch.where(scale < 15, scale / 0.015, 1000 * torch.exp(step * (scale - 15)))[:, None]  # in Hz
-    low, peak, high, bins = edges[:-2], edges[1:-1], edges[2:], torch.fft.rfftfreq(fft_size, 1 / sample_rate)
+    low, peak, high = edges[:-2], edges[1:-1], edges[2:]
+    bins = torch.arange(fft_size // 2 + 1) * (sample_rate / fft_size)
     triangles = torch.minimum((bins - low) / (peak - low), (high - bins) / (high - peak)).clamp(min=0)
     return (triangles * 2 / (high - low)).float()
 

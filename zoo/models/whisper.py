@@ -9,13 +9,12 @@
 An utterance gives the same output alone as in any batch.
 """
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor, nn, sym_max, sym_min  # max and min that an exported graph keeps
 
 from ..byte_pairs import BytePairTokenizer
 from ..layers import Attention, Conv1d, FeedForward, checked_layers, checked_lengths, length_mask, mel_filters
@@ -142,12 +141,13 @@ class WhisperEncoder(nn.Module):
         tail, most = self.config.tail, self.config.max_frames
         frames = ((lengths + self.hop - 1) // self.hop + tail).clamp(max=most)
         heard = self.with_silence(frames, silence)
-        size = min(math.ceil(samples / self.hop) + tail + self._silence(silence), most) or 1
+        size = sym_max(sym_min((samples + self.hop - 1) // self.hop + tail + self._silence(silence), most), 1)
 
         # One frame to spare, where it fits, keeps the spectrogram's mirrored edge from a clip that ends near it.
         waveform = waveform.masked_fill(~length_mask(lengths, samples), 0)
-        x = self.features(F.pad(waveform, (0, min((size + 1) * self.hop, self.max_samples) - samples)))
-        x, padding = x[:, : 2 * size].to(self.positions.dtype), ~length_mask(2 * heard, 2 * size)[:, :, None]
+        x = self.features(F.pad(waveform, (0, sym_min((size + 1) * self.hop, self.max_samples) - samples)))
+        x = x.narrow_copy(1, 0, 2 * size).to(self.positions.dtype)  # a view would tie an exported graph to short clips
+        padding = ~length_mask(2 * heard, 2 * size)[:, :, None]
         for conv in self.convs:  # past its end a row must meet zeros, as it would alone
             x = F.gelu(conv(F.pad(x.masked_fill(padding, 0), (0, 0, 1, 1))))  # [B, 2T, D], then [B, T, D]
         x, mask = self.dropout(x + self.positions[:size]), length_mask(heard, size)

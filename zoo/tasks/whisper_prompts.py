@@ -52,7 +52,7 @@ class Prompts:
         return self.opening(*self.model.encode(waveform, lengths, SILENCE_SECONDS * encoder.sample_rate // encoder.hop))
 
     def opening(self, memory: Tensor, mask: Tensor, cache: Cache | None = None) -> Opening:
-        start = torch.full((len(memory), 1), self.model.config.start_id, device=memory.device)
+        start = torch.full((memory.shape[0], 1), self.model.config.start_id, device=memory.device)
         state = self.model.decoder(start, memory, mask, cache)[:, 0]
         logits = self.model.output(state).float().cpu()
         languages = [self.ids[f"<|{code}|>"] for code in self.languages] if self.model.config.multilingual else [0]
