@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 import zoo
-from zoo.checkpoint.files import assign_weights, check_tensors, look_up, read_tensors
+from zoo.checkpoint.files import assign_renamed, look_up, read_tensors
 from zoo.models.transformer import TransformerConfig, TransformerDecoder
 
 CONFIG = TransformerConfig(depth=2, dim=64, heads=4, inner_dim=128, learned_positions=True, embedding_norm=False)
@@ -41,9 +41,7 @@ def convert(path: Path) -> TransformerDecoder:
 
     with torch.device("meta"):
         model = TransformerDecoder(CONFIG)
-    names = {ours: look_up(ours, NAMES) for ours in model.state_dict()}
-    check_tensors(tensors, {names[ours]: tensor for ours, tensor in model.state_dict().items()}, path)
-    assign_weights(model, {ours: tensors[theirs] for ours, theirs in names.items()})
+    assign_renamed(model, tensors, lambda ours: look_up(ours, NAMES), path)
     return model.eval()
 
 

@@ -239,3 +239,11 @@ class TestSlurp:
         assert scores["not_predicted"] == expected["gold_not_predicted"]
         for measure in ("scenario", "action", "intent", "span", "word_distance", "char_distance", "slu_f1"):
             assert scores[measure] == pytest.approx(expected[measure], abs=1e-6)
+
+
+@pytest.mark.parametrize("column", ["partition", "split"])
+def test_training_rows_are_not_scored(zoo, column):
+    write_lines("rows.jsonl", *({"text": name, "intent": "a_b", column: name} for name in ("train", "Test", "dev")))
+    command = ["evaluate", "nlu", "rows.jsonl", "--predictions=rows.jsonl", "--format=jsonl"]
+    assert json_lines(zoo(*command).out)[0]["scored"] == 1
+    assert "it has dev, test, train" in zoo(*command, "--split=other", status=2).err

@@ -163,9 +163,10 @@ def test_half_precision_leaves_the_features_exact(precision):
     assert_close(half(*inputs), full(*inputs), 0)
 
 
-def test_a_misspelt_choice_is_refused():
+@pytest.mark.parametrize("config", [TINY, zoo.models.hubert.BASE], ids=["conformer", "hubert"])
+def test_a_misspelt_choice_is_refused(config):
     with pytest.raises(ValueError, match="conv_norm is 'batchnorm'"):
-        replace(TINY, conv_norm="batchnorm")
+        replace(config, conv_norm="batchnorm")
 
 
 def test_a_model_prepared_for_several_gpus_saves_as_an_ordinary_one(tmp_path):

@@ -9,6 +9,7 @@ import signal
 import socket
 import subprocess
 import sys
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import pytest
@@ -82,6 +83,13 @@ def test_an_upload_fills_every_part(page):
     assert values(page, "end-to-end")
     assert re.search(r"fr\s+\d+%", find(page, "#languages").text)
     assert find(page, "#spectrogram img").get_attribute("src").endswith(".png")
+
+
+def test_a_slot_is_not_found_inside_a_word():
+    from zoo.demo.page import _found_in
+
+    result = SimpleNamespace(text="my train in the rain", slots=[SimpleNamespace(type="weather", value="rain")])
+    assert list(_found_in(result)) == [("my train in the ", None), ("rain", "weather"), ("", None)]
 
 
 def test_an_example(page):

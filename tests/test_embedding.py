@@ -15,6 +15,7 @@ ONLY = """
 import sys
 from importlib.metadata import packages_distributions
 
+sys.modules["tqdm"] = None  # which torch would import, but does not need
 import torch
 
 wanted = {"torch", "numpy", *sys.argv[1].split()}
@@ -36,7 +37,7 @@ for encoder in (hubert, m.conformer.Conformer(m.conformer.ConformerConfig(**size
     assert m.heads.Classifier(encoder, "ab").eval()(waveform).shape == (1, 2)
     assert m.heads.Seq2Seq(encoder, m.transformer.TransformerConfig(**sizes))(waveform, ids).shape == (1, 2, 58)
 assert whisper(waveform, ids).shape == (1, 2, 51_865)
-assert "model" in speech.testing.record(m.t5.T5(m.t5.T5Config(**sizes)), ids, ids)
+assert "(model)" in speech.testing.record(m.t5.T5(m.t5.T5Config(**sizes)), ids, ids)
 assert m.mu2slam.Mu2SLAM(m.mu2slam.Mu2SLAMConfig(**sizes)).state_dict()
 """
 STATE = """

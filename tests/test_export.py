@@ -65,7 +65,7 @@ def test_the_command_gives_all_that_a_transcript_needs(zoo):
     ]
     assert "".join(tokens).replace("|", " ").strip() == TEXT_A == ASR.load(ORACLE / "checkpoint")(A).text
     assert "already holds" in zoo("export", str(ORACLE / "checkpoint"), "out", status=1).err
-    assert "CTC head" in zoo("export", str(WHISPER / "checkpoint"), "other", "--task=asr", status=2).err
+    assert "for langid or features" in zoo("export", str(WHISPER / "checkpoint"), "other", "--task=asr", status=2).err
     assert "speech encoder" in zoo("export", str(REFERENCES / "format_1_t5"), "other", status=1).err
 
 

@@ -13,6 +13,7 @@ from conftest import MT5, ORACLE, TEXT_A, TEXT_B, A, encode, json_lines, write_l
 from filelock import FileLock
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import load_file
 
 from zoo import Segment
 from zoo.cli import results
@@ -97,11 +98,13 @@ def test_only_the_same_job_goes_on(zoo, stopped, source):
     assert Path("out.txt").read_text("utf-8") == 2 * f"a.wav\t{TEXT_A}\n" + f"b.wav\t{TEXT_B}\n"
 
 
-def test_lines_that_the_job_did_not_log_are_kept_aside(zoo, stopped):
+@pytest.mark.parametrize("torn", ["", "12 3"])
+def test_lines_that_the_job_did_not_log_are_kept_aside(zoo, stopped, torn):
     command = ["transcribe", "a.wav", "b.wav", MODEL, "-o", "out.txt"]
     stopped(1, *command)
-    with open("out.txt", "a") as file:
+    with open("out.txt", "a") as file, open("out.txt.unfinished/log", "a") as log:
         file.write("mine\n")
+        log.write(torn)
     zoo(*command)
     assert Path("out.txt.cut").read_text() == "mine\n" and len(Path("out.txt").read_bytes().splitlines()) == 2
 
@@ -122,6 +125,20 @@ def test_a_folder_of_files_is_finished(zoo, stopped):
     assert zoo(*command).out == "out/b.safetensors\n"
     assert sorted(os.listdir("out")) == ["a.safetensors", "b.safetensors"]
     assert os.path.samestat(first, os.stat("out/a.safetensors"))
+
+
+def test_a_folder_job_replaces_only_its_own_files(zoo, stopped):
+    command = ["features", "a.wav", "b.wav", MODEL, "-o", "out"]
+    stopped(0, *command)  # after the first file, and before its row
+    zoo("features", "b.wav", MODEL, "-o", "out", "--layers=1")
+    assert "b.safetensors: already exists" in zoo(*command, status=2).err
+    os.remove("out/b.safetensors")
+    stopped(1, *command)
+
+    stopped(1, *command, "--layers=1", "--overwrite")
+    zoo(*command, "--layers=1")
+    assert "already exists" in zoo(*command, status=2).err
+    assert [list(load_file(path)) for path in Path("out").iterdir()] == 2 * [["layer_1"]]
 
 
 def test_piped_texts_are_finished(zoo, stopped, monkeypatch):

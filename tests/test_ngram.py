@@ -145,6 +145,6 @@ def test_it_is_parsed_again_only_if_it_changes_or_the_cache_is_damaged(load, tmp
 def test_a_pipe_and_a_missing_file(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     threading.Thread(target=pipe.write_text, args=[SMALL, "utf-8"]).start()
-    assert zoo.load_lm(pipe).order == 3
+    assert len(zoo.load_lm(pipe).tables) == 3
     with pytest.raises(zoo.CheckpointError, match=r"missing\.arpa: cannot be read"):
         zoo.load_lm(tmp_path / "missing.arpa")

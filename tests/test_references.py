@@ -24,7 +24,7 @@ plain_and_packed = pytest.mark.parametrize("prepare", [lambda model: model, zoo.
 @torch.no_grad()
 def test_every_tensor_of_the_ctc_oracle(spelling, clip, prepare):
     model, stored = prepare(zoo.load(ORACLE / spelling)), load_file(ORACLE / "expected.safetensors")
-    names = {"encoder.extractor": "conv_features", "encoder": "encoder", "model": "logits"}
+    names = {"encoder.extractor": "conv_features", "encoder": "encoder", "(model)": "logits"}
     expected = {layer: stored[f"{clip}.{name}"][None] for layer, name in names.items()}
     found = record(model, zoo.audio.read(ORACLE / f"{clip}.wav")[None], layers=expected)
     assert_same(found, expected)

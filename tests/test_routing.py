@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import MT5, ORACLE, SAMPLE, SAMPLE_TEXT, TEXT_A, TEXT_B, WHISPER, A, B, downloaded, json_lines
+from conftest import MT5, MU2SLAM, ORACLE, SAMPLE, SAMPLE_TEXT, TEXT_A, TEXT_B, WHISPER, A, B, downloaded, json_lines
 
 import zoo
 from zoo.tasks import batching, default_asr
@@ -94,6 +94,13 @@ def test_the_cascade_chooses_its_tagger_by_the_transcripts_language(asr, whisper
     assert zoo.Cascade(asr, {"fr": nlu})(A, language="fr").intent == a.intent
     with pytest.raises(zoo.TextError, match="has no language"):
         zoo.Cascade(asr, {"fr": nlu})(A)
+
+
+def test_a_mu2slam_is_told_the_language_that_is_found(whisper):
+    asr = zoo.ASR.load(MU2SLAM)
+    router = zoo.Router({"*": asr}, zoo.LangID(whisper.model))
+    speech, silence = router([zoo.audio.read(A), torch.zeros(8000)], sample_rate=16_000)
+    assert speech == asr(A, language="fr") and not silence.words
 
 
 def test_commands(zoo):

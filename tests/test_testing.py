@@ -15,6 +15,12 @@ from zoo.testing import assert_same, first_difference, record
 WAVEFORM = zoo.audio.read(A)[None]
 
 
+def test_a_child_called_model_does_not_hide_the_whole():
+    wrapper = nn.Sequential()
+    wrapper.model = nn.Identity()
+    assert list(record(wrapper, WAVEFORM)) == ["model", "(model)"]
+
+
 def test_the_first_changed_layer_is_named_from_a_stored_reference(model, tmp_path):
     save_file(record(model, WAVEFORM), tmp_path / "reference")
     reference = load_file(tmp_path / "reference")
@@ -40,7 +46,7 @@ def test_a_module_with_other_parts_is_judged_by_its_output(model):
 def test_each_call_is_kept_as_it_was():
     shared = nn.Linear(2, 2)
     found = record(nn.Sequential(shared, nn.ReLU(inplace=True), shared), x := torch.randn(50, 2))
-    assert list(found) == ["0", "1", "0#2", "model"]
+    assert list(found) == ["0", "1", "0#2", "(model)"]
     assert torch.equal(found["0"], shared(x))
 
 

@@ -5,9 +5,7 @@ best/, averaged/                      the two candidates, at the end of a run th
 zoo-train/                            the state, kept checkpoints, settings, figures and scratch files
 """
 
-import os
 import shutil
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -17,7 +15,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from zoo.checkpoint import format
+from zoo.checkpoint import files, format
 from zoo.checkpoint.files import read_safetensors
 from zoo.errors import CheckpointError, OptionError, reason
 
@@ -25,7 +23,7 @@ from .data.corpus import Reader
 from .processes import Processes
 from .state import State
 
-BEST, AVERAGED, PARTIAL = "best", "averaged", ".saving-"
+BEST, AVERAGED = "best", "averaged"
 TAKEN = (format.CONFIG, format.WEIGHTS, *format.TOKEN_FILES, BEST, AVERAGED)
 
 
@@ -57,7 +55,7 @@ class RunFolder:
         except Timeout:
             raise OptionError(f"{self.path}: another run is using this folder") from None
         folders = (self.path, self.own, self.path / BEST, self.path / AVERAGED)
-        for leftover in (self.scratch.parent, *(found for one in folders for found in one.glob(f"{PARTIAL}*"))):
+        for leftover in (self.scratch.parent, *(found for one in folders for found in one.glob(f"{files.STAGING}*"))):
             shutil.rmtree(leftover, ignore_errors=True)
         if self.state_file.exists():
             return State.parse(read_safetensors(self.state_file)[1], self.state_file)
@@ -83,14 +81,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str,
 def replacing(path: Path) -> Iterator[Path]:
     """A file to write, which then takes the path's place."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=path.parent) as staging:
-            (partial := Path(staging, path.name)).touch()
-            mode = partial.stat().st_mode
+        with files.replacing(path) as partial:
             yield partial
-            partial.chmod(mode)  # safetensors makes its file private
-            with partial.open("rb+") as file:
-                os.fsync(file.fileno())
-            os.replace(partial, path)
     except (OSError, SafetensorError) as error:
         raise CheckpointError(f"{path}: cannot be written: {reason(error)}") from error

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from . import runtime
+from .checkpoint.files import STAGING
 from .errors import CheckpointError, OptionError
 from .models.heads import CTC, Classifier
 from .models.whisper import Whisper
@@ -36,27 +37,27 @@ class Graph(nn.Module):
         natural = "asr" if isinstance(model, CTC) else "langid" if isinstance(model, Classifier | Whisper) else None
         self.task = task or ("features" if layers is not None else natural) or "features"
         if self.task not in (natural, "features"):
-            raise OptionError(f"a {type(model).__name__} cannot be exported for {task}; asr needs a CTC head")
+            allowed = f"{natural} or features" if natural else "features"
+            raise OptionError(f"a {type(model).__name__} is exported for {allowed}, not for {task}")
         if layers is not None and self.task != "features":
             raise OptionError("layers are for the task features")
 
+        self.model, self.layers, self.classes = model, None, dict[str, Any]()  # `classes` names what the logits score
         if self.task == "features":
             features = Features(model, layers)
-            self.model, self.layers, self.encoder = features.model, features.layers, features.model
-            self.outputs, self.classes = [*features.names, "frames"], dict[str, Any]()
+            self.model, self.layers, self.outputs = features.model, features.layers, [*features.names, "frames"]
         elif self.task == "asr":
-            self.model, self.encoder = model, model.encoder
             self.outputs, self.classes = ["logits", "frames"], {"vocabulary": asdict(model.vocabulary)}
         else:
-            self.model, self.encoder = model, model.encoder
             self.outputs, self.classes = ["logits"], {"labels": LangID(model).languages}
+        self.encoder = getattr(model, "encoder", model)
 
     def forward(self, waveform: Tensor, lengths: Tensor) -> tuple[Tensor, ...]:
         # Tracing takes every size to be 2 or more. Padding makes that true of the frames, and changes none of them.
         waveform = F.pad(waveform, (0, torch.sym_max(MIN_FRAMES * self.encoder.hop - waveform.shape[1], 0)))
         if isinstance(self.model, Whisper):
             return (Prompts(self.model).glance(full_scale(waveform), lengths).languages,)
-        if self.task == "features" and self.layers is not None:
+        if self.layers is not None:
             states, frames = self.model.hidden_states(waveform, lengths, layers=self.layers)
             return *states.values(), frames
         output = self.model(waveform, lengths)
@@ -96,7 +97,7 @@ def to_onnx(
     if taken := [name for name in (GRAPH, f"{GRAPH}.data", DESCRIPTION) if (folder / name).exists()]:
         raise CheckpointError(f"{folder}: already holds {taken[0]}; choose another folder")
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as staging:
+    with tempfile.TemporaryDirectory(prefix=STAGING, dir=folder) as staging:
         with torch.no_grad():  # as in tracing, or attention would be laid out in another way
             converted = torch.onnx.export(_traced(graph), output_names=graph.outputs, verbose=False)
         assert converted is not None

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-WHOLE = "model"  # the name of the model's own output
+WHOLE = "(model)"  # the name of the model's own output, which no attribute can have
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 import logging
 import marshal
 import re
-import unicodedata
 import zlib
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -134,8 +133,7 @@ def _outcomes(record: Record | ZooError, parse: Parse) -> Iterable[Example | Zoo
 
 
 def _partition(record: Record) -> int:
-    name = record.fields.get("partition") or record.fields.get("split")
-    if not isinstance(name, str) or not (name := unicodedata.normalize("NFKC", name).strip().lower()):
+    if not (name := record.partition):
         return UNMARKED
     return TRAIN if name.startswith("train") else DEV if name in sources.DEV_NAMES else OTHER
 

@@ -20,6 +20,7 @@ from zoo.text.manifest import Record
 from ..data.batches import Batch, Loader, Plan, Steps
 from ..data.corpus import Corpus, Example, Reader
 from ..folder import RunFolder
+from ..low_rank import LowRank
 from ..settings import Settings
 from ..wrapping import as_inference, recomputed, wrapped
 
@@ -45,6 +46,7 @@ class Recipe(nn.Module):
         super().__init__()
         self.settings = settings
         self.frozen: list[nn.Module] = []
+        self.adapter: LowRank | None = None
         self.step = 0
         self.progress = 0.0  # the share of the run that is done
         self.notes: dict[str, str] = {}  # what `build` made and might not make alike again; a resumed run gets it back
@@ -139,7 +141,10 @@ class Recipe(nn.Module):
         return None
 
     def save(self, folder: Path) -> None:
-        zoo.save(self.model, folder)
+        if self.adapter is None:
+            zoo.save(self.model, folder)
+        else:
+            self.adapter.save(self.model, folder, self.settings)
 
     @property
     def device(self) -> torch.device:

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -111,11 +110,6 @@ class NLURecipe(Recipe):
 
     def merit(self, scores: Mapping[str, float]) -> float:
         return meanings.merit(scores)
-
-    def save(self, folder: Path) -> None:
-        if self.adapter is None:
-            return super().save(folder)
-        self.adapter.save(self.model, folder, self.settings)
 
 
 def _tagged(words: list[str], meaning: Meaning, annotated: str | None) -> tuple[list[str], Sequence[str]]:

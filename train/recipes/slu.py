@@ -5,7 +5,6 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -58,7 +57,6 @@ class SLURecipe(SpeechRecipe):
         self.max_seconds = min(self.max_seconds, MAX_SECONDS)
         inherited = getattr(vars(self)["source"], "tagging", Tagging()).transcribes
         self.transcribes = inherited if settings.transcribe is None else settings.transcribe
-        self.adapter: LowRank | None = None
 
     def examples(self, record: Record) -> Iterable[Example | ZooError]:
         found, intent = meanings.labelled(record)
@@ -192,11 +190,6 @@ class SLURecipe(SpeechRecipe):
 
     def merit(self, scores: Mapping[str, float]) -> float:
         return meanings.merit(scores)
-
-    def save(self, folder: Path) -> None:
-        if self.adapter is None:
-            return super().save(folder)
-        self.adapter.save(self.model, folder, self.settings)
 
 
 def _flat(intent: str, slots: Iterable[tuple[str, str]], words: str | None = None) -> str:

@@ -8,7 +8,7 @@ import hashlib
 import os
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -32,12 +32,19 @@ def root() -> Path:
     return Path(HF_ASSETS_CACHE) / "speech-zoo"
 
 
+def digest(values: Iterable[object]) -> str:
+    found = hashlib.sha256()
+    for value in values:
+        found.update(ascii(value).encode())
+    return found.hexdigest()[:16]
+
+
 def local_version(source: Path) -> str:
     """Changes whenever a file does. The change time catches copies that keep the modification time."""
-    suffixes = (".json", ".safetensors", ".bin", ".model")
+    suffixes = (".json", ".safetensors", ".bin", ".model", ".nemo")
     files = [source] if source.is_file() else [p for p in source.iterdir() if p.suffix in suffixes and p.exists()]
     stats = {path.name: path.stat() for path in files}
-    return _digest(sorted((name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats.items()))
+    return digest([sorted((name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats.items())])
 
 
 @dataclass(frozen=True)
@@ -76,18 +83,14 @@ class Store(Generic[Item]):
             raise CheckpointError(f"{shelf.parent}: cannot use this cache ({reason(error)}); set ZOO_CACHE") from error
 
 
-MODELS = Store(partial(format.read, mapped=True), lambda model, folder: format.write(model, folder))
+MODELS = Store(partial(format.read, mapped=True), format.write)
 INT8_MODELS = Store(int8.read, int8.write)
 
 
 def _shelf(source: str) -> Path:
     label = re.sub(r"[^\w.-]", "-", Path(source).name)[:60]
-    return root() / f"{label}-{_digest(source)}"
+    return root() / f"{label}-{digest([source])}"
 
 
 def _entry_name(version: str) -> str:
     return f"v{CONVERTERS_VERSION}-{version}"
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]

@@ -1,11 +1,15 @@
-"""Reading the files of a checkpoint, ours or foreign, with errors that name them."""
+"""The files of a checkpoint, ours or foreign, with errors that name them."""
 
 import json
 import math
+import os
 import re
+import shutil
 import stat
 import typing
-from collections.abc import Mapping
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import fields
 from operator import attrgetter
 from pathlib import Path
@@ -25,6 +29,7 @@ from ..tokenizer import Tokenizer
 Config = TypeVar("Config")
 
 TAGGING = "tagging.json"  # ours, but it may also be put beside a foreign checkpoint's files
+STAGING = ".saving-"  # starts the name of a folder for files that are not yet whole
 
 MAX_FILE_BYTES = 64 << 20  # for all but the weights
 MAX_LAYERS = 1000
@@ -86,6 +91,24 @@ def unpickle_tensors(file: Path | IO[bytes], path: Path) -> dict[str, Tensor]:
     return content
 
 
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A path to write to, which then takes the place of `path`: the file appears whole or not at all."""
+    # A rerun comes to the same name, and so clears away what a killed run left.
+    staging = path.with_name(f"{STAGING}{zlib.crc32(os.fsencode(path.name)):x}-{os.environ.get('RANK', 0)}")
+    staging.mkdir(parents=True, exist_ok=True)
+    try:
+        (partial := staging / path.name).touch()
+        mode = (path if path.exists() else partial).stat().st_mode
+        yield partial
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.chmod(mode)  # safetensors makes its files private
+        partial.replace(path)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
 def tied_embedding(model: nn.Module) -> str | None:
     """The name of the embedding's weight, if the output layer shares it."""
     if not isinstance(model, T5 | Whisper | Seq2Seq | Mu2SLAM):
@@ -109,6 +132,16 @@ def assign_weights(model: nn.Module, weights: Mapping[str, Tensor], *, copy: boo
         shared = nn.Parameter(weights[embedding])
         weights = {**weights, embedding: shared, "output.weight": shared}
     model.load_state_dict(weights, assign=not copy)
+
+
+def assign_renamed(
+    model: nn.Module, tensors: Mapping[str, Tensor], their_name: Callable[[str], str], where: Path
+) -> None:
+    """Give a model another format's tensors, all of which must fit. `their_name` says what it calls each of ours."""
+    skeleton = stored_weights(model)
+    names = {ours: their_name(ours) for ours in skeleton}
+    check_tensors(tensors, {names[ours]: tensor for ours, tensor in skeleton.items()}, where)
+    assign_weights(model, {ours: tensors[theirs] for ours, theirs in names.items()})
 
 
 def check_tensors(found: Mapping[str, Tensor], expected: Mapping[str, Tensor], where: Path) -> None:

@@ -30,6 +30,7 @@ from ..vocabulary import Vocabulary
 from .adapter import Adapter, merged
 from .description import build, describe, differences
 from .files import (
+    STAGING,
     TAGGING,
     assign_weights,
     check_tensors,
@@ -153,7 +154,7 @@ def write(
         raise CheckpointError(f"{folder}: already holds {taken[0]}, which is not ours; choose another folder")
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as staging:
+        with tempfile.TemporaryDirectory(prefix=STAGING, dir=folder) as staging:
             for name, content in files.items():
                 Path(staging, name).write_bytes(content)
             weights = (weights or stored_weights(model)) if adapter is None else adapter.tensors

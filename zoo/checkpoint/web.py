@@ -6,8 +6,6 @@ import shutil
 import urllib.request
 from pathlib import Path
 
-from tqdm import tqdm
-
 from ..errors import CheckpointError, reason
 
 
@@ -16,6 +14,8 @@ def is_address(name: str) -> bool:
 
 
 def download(address: str, folder: Path) -> Path:
+    from tqdm import tqdm  # which a copy that only loads our checkpoints can do without
+
     path = folder / "download.nemo"
     try:
         with (

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from typing import Any
 
 from .. import __version__
 from ..text.normalize import NORMALIZERS
@@ -21,7 +22,14 @@ TASK_OPTIONS = {
     "translation": {"split", "beam", "audio", "language", "to", "text"},
     "labels": {"split", "beam", "language"},
 }
+# These are for running a model, so only the pairs below them go with --predictions.
+MODEL_OPTIONS = ("model", "asr", "nlu", "beam", "unconstrained", "language", "languages", "langid", *SEARCH_OPTIONS)
 WITH_PREDICTIONS = {("asr", "model"), ("translation", "language"), ("labels", "language")}
+
+
+def given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """Those of these options that are set, so that a task's own defaults hold for the rest."""
+    return {name: value for name in names if (value := getattr(args, name, None)) is not None}
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -150,17 +158,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         for option in sorted(set.union(*TASK_OPTIONS.values()) - TASK_OPTIONS[args.task]):
             if getattr(args, option):
                 evaluate.error(f"{_flag(option)} does not apply to {args.task}")
-        for option in (
-            "model",
-            "asr",
-            "nlu",
-            "beam",
-            "unconstrained",
-            "language",
-            "languages",
-            "langid",
-            *SEARCH_OPTIONS,
-        ):
+        for option in MODEL_OPTIONS:
             if args.predictions and (args.task, option) not in WITH_PREDICTIONS and getattr(args, option):
                 evaluate.error(f"{_flag(option)} does not apply to stored predictions")
     for weight, weighed in (("lm_weight", "lm"), ("hotword_weight", "hotwords")):

@@ -30,7 +30,7 @@ def identify(args: Namespace) -> bool:
 
     if args.embedding and chosen_format(args.format, args.output, ["jsonl"]) != "jsonl":
         raise OptionError("--embedding needs --format jsonl")
-    recordings = Recordings(args, lambda: load(LangID, args.model, args), {"languages": args.languages})
+    recordings = Recordings(args, lambda: load(LangID, args.model, args).each, {"languages": args.languages})
     return recordings.to_lines(fields, line)
 
 
@@ -47,7 +47,7 @@ def features(args: Namespace) -> bool:
             return json_line({"source": source, "error" if isinstance(path, ZooError) else "file": str(path)})
         return "" if isinstance(path, ZooError) else f"{path}\n"
 
-    return Recordings(args, task, {}).to_folder(".safetensors", save, text)
+    return Recordings(args, lambda: task().each, {}).to_folder(".safetensors", save, text)
 
 
 def export(args: Namespace) -> bool:

@@ -41,7 +41,7 @@ def _answers(
     task: Any, rows: Iterable[Row], args: Namespace, answer: Callable[[Any], Any], **options: Any
 ) -> list[Any]:
     """For each row's recording, the part of the task's result that is scored, or the error."""
-    found = results(task, [Input(str(row.audio), row.audio) for row in rows], args, **options)
+    found = results(task.each, [Input(str(row.audio), row.audio) for row in rows], args, **options)
     return [result if isinstance(result, ZooError) else answer(result) for _, result in found]
 
 

@@ -6,8 +6,8 @@ import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
 
+from ..tasks.batching import chunks
 from ..tasks.inputs import Input
-from ..tasks.text_task import chunks
 
 PAGE = 256
 

@@ -1,17 +1,17 @@
 """A command over many inputs: its rows are written as they come, it goes on after a stop, and torchrun shares it."""
 
-import hashlib
 import logging
 import os
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Generic, Protocol, TypeVar
 
 from .. import __version__
-from ..checkpoint.cache import local_version
+from ..checkpoint.cache import digest, local_version
 from .journal import SUFFIX, Journal, Row
 from .output import check_free, is_stream, writer
 from .team import Team
@@ -25,6 +25,8 @@ class HasSource(Protocol):
 Item = TypeVar("Item", bound=HasSource)
 Work = Callable[[Iterator[Item]], Iterator[Row]]
 """Loads a model, and gives a row for each input."""
+Claim = Callable[[Path], None]
+"""Is called before a file is written, so that the job knows it for its own after a stop."""
 
 INCIDENTAL = ("overwrite", "device", "batch_size")  # options that a rerun may change, as after running out of memory
 
@@ -42,17 +44,32 @@ class Job(Generic[Item]):
         """The rows go where -o says."""
         output = self.args.output
         journal = None if is_stream(output) else Journal(Path(output + SUFFIX), self.name, Path(output))
-        return self._run(items, work, journal, lambda: check_free(output, self.args.overwrite), output)
-
-    def to_folder(self, items: Iterable[Item], work: Work[Item], paths: Callable[[], Iterable[Path]]) -> bool:
-        """The work writes these files in the folder that -o names, and the rows go to standard output."""
 
         def check() -> None:
-            for path in paths():
-                check_free(path, self.args.overwrite)
+            check_free(output, self.args.overwrite or bool(journal and journal.done))
 
-        name = digest([self.name, digest(paths())])  # other jobs may be writing to the same folder
-        return self._run(items, work, Journal(Path(self.args.output, name + SUFFIX), name, None), check, None)
+        return self._run(items, work, journal, check, output)
+
+    def to_folder(
+        self,
+        items: Iterable[Item],
+        work: Callable[[Claim, Iterator[Item]], Iterator[Row]],
+        paths: Callable[[], Iterable[Path]],
+    ) -> bool:
+        """The work claims and writes these files in the folder that -o names, and the rows go to standard output."""
+        # Other jobs may be writing other files in the same folder.
+        journal = Journal(Path(self.args.output, digest(paths()) + SUFFIX), self.name, None)
+        overwrite, everything = self.args.overwrite, digest([self.name])
+
+        def claim(path: Path) -> None:
+            journal.claim(everything if overwrite else digest([self.name, path]))
+
+        def check() -> None:
+            claimed = journal.claimed()
+            for path in paths():
+                check_free(path, overwrite or everything in claimed or digest([self.name, path]) in claimed)
+
+        return self._run(items, partial(work, claim), journal, check, None)
 
     def _run(
         self,
@@ -64,8 +81,7 @@ class Job(Generic[Item]):
     ) -> bool:
         remaining, team = iter(items), self.team
         if team.rank:
-            done = team.from_first("done", int)
-            any(team.merged(work(team.share(islice(remaining, done, None)))))
+            team.send(work(team.share(islice(remaining, team.hear("done"), None))))
             return False  # at the first other status, torchrun would stop the process that writes
 
         with ExitStack() as stack:
@@ -75,14 +91,13 @@ class Job(Generic[Item]):
                 if not self.args.overwrite:
                     journal.resume(item.source for item in remaining)
                 done, failed = journal.done, journal.failed
+            check()
             if done:
                 logging.getLogger(__name__).warning("%s: going on after %d inputs", self.args.output, done)
-            else:
-                check()
-            team.from_first("done", lambda: done)
+            team.tell("done", done)
 
             write = stack.enter_context(writer(output)) if is_stream(output) else None
-            for row in team.merged(work(team.share(remaining))):
+            for row in team.gather(work(team.share(remaining))):
                 failed |= row.failed
                 if write is not None:
                     write(row.text)
@@ -91,13 +106,6 @@ class Job(Generic[Item]):
             if journal is not None:
                 journal.finish()
         return failed
-
-
-def digest(values: Iterable[object]) -> str:
-    found = hashlib.sha256()
-    for value in values:
-        found.update(ascii(value).encode())
-    return found.hexdigest()[:16]
 
 
 def _local_versions(args: Namespace) -> Iterator[str]:

@@ -3,10 +3,12 @@
 lock    held by the run; the system frees it if that dies
 log     a line that identifies the job, then one for each input: its row's size, a checksum, and whether it failed
 rows    the output so far, if an old one is to be replaced at the end
+claims  a mark for each file that the job has begun, if it writes one for each input
 """
 
 import logging
 import os
+import re
 import shutil
 import zlib
 from collections.abc import Iterator
@@ -35,7 +37,7 @@ class Journal:
 
     def __init__(self, folder: Path, job: str, output: Path | None) -> None:
         self.folder, self.heading, self.output = folder, f"{job}\n".encode(), output
-        self.log, self.rows, self.lock = folder / "log", folder / "rows", folder / "lock"
+        self.lock, self.log, self.rows, self.claims = (folder / name for name in ("lock", "log", "rows", "claims"))
         self.done, self.failed = 0, False
         self._is_new = output is None or not os.path.lexists(output)
         self._good_sizes = 0, 0  # of the log and the rows, as far as they agree
@@ -71,22 +73,27 @@ class Journal:
                     raise self._refusal("is from an unfinished run with other options or another model")
                 return
             for line in log:
-                if not line.endswith(b"\n") or not line.replace(b" ", b"").strip().isdigit():
+                entry = re.fullmatch(rb"(\d+) \d+ ([01])\n", line)
+                if entry is None or len(data := rows.read(int(entry[1]))) < int(entry[1]):
                     break
-                size = int(line.split()[0])
-                if len(data := rows.read(size)) < size:
-                    break
-                source, failed = next(sources, None), line.endswith(b" 1\n")
+                source, failed = next(sources, None), entry[2] == b"1"
                 if source is None or line != _entry(source, data, failed):
                     raise self._refusal(f"is unfinished, but its row {self.done + 1} or that input has changed")
-                self.done, self.failed, self._good_sizes = (
-                    self.done + 1,
-                    self.failed or failed,
-                    (log.tell(), rows.tell()),
-                )
-            else:
-                if self.done and rows.peek(1):
-                    self._set_aside(rows)
+                self.done += 1
+                self.failed |= failed
+                self._good_sizes = log.tell(), rows.tell()
+            rows.seek(self._good_sizes[1])
+            if self.done and rows.peek(1):
+                self._set_aside(rows)
+
+    def claim(self, mark: str) -> None:
+        """Any of the job's processes may call this."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with self.claims.open("a") as file:
+            print(mark, file=file)
+
+    def claimed(self) -> set[str]:
+        return set(self.claims.read_text().split()) if self.claims.exists() else set()
 
     def add(self, row: Row) -> None:
         log, rows = self._opened()
@@ -108,8 +115,8 @@ class Journal:
             with suppress(FileNotFoundError):
                 shutil.copymode(self.output, self.rows)
             shutil.move(self.rows, self.output.resolve())
-        self.log.unlink()
-        self.rows.unlink(missing_ok=True)
+        for path in (self.log, self.rows, self.claims):
+            path.unlink(missing_ok=True)
 
     def _opened(self) -> tuple[IO[bytes], IO[bytes]]:
         """Nothing is changed before the first row, as the model may yet fail to load."""

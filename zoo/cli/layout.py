@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from functools import reduce
 from pathlib import Path
 
 import numpy as np
@@ -14,11 +15,13 @@ class Layout:
     def __init__(self, folder: str, inputs: Inputs, suffix: str) -> None:
         if folder == "-" or os.path.isfile(folder):
             raise OptionError(f"{folder}: is not a folder, and one is needed")
-        self.folder, self.inputs, self.suffix, self.root = folder, inputs, suffix, ""
+        self.folder, self.inputs, self.suffix = folder, inputs, suffix
+        folders = (str(_absolute(source).parent) for source in self._sources())
+        self.root = reduce(lambda root, other: os.path.commonpath([root or other, other]), folders, "")
         # Numbers in place of names keep a long list small: each name's own, and those of the two paths it could get.
-        keys = np.fromiter(self._keys(), np.dtype((np.int64, 3)))
-        wanted, uses = np.unique(np.unique(keys, axis=0)[:, 1:], return_counts=True)
-        self.contested = set(wanted[uses > 1].tolist())
+        different = np.unique(np.fromiter(self._keys(), np.dtype((np.int64, 3))), axis=0)
+        wanted, uses = np.unique(different[:, 1:], return_counts=True)
+        self.contested = set(wanted[uses > 1].tolist())  # the paths that two different inputs could get
 
     def __getitem__(self, source: str) -> Path:
         name = _absolute(source)
@@ -35,7 +38,6 @@ class Layout:
 
     def _keys(self) -> Iterator[tuple[int, ...]]:
         for name in map(_absolute, self._sources()):
-            self.root = os.path.commonpath([self.root or name.parent, name.parent])
             yield hash(str(name)), *(hash(path.casefold()) for path in self._choices(name))
 
     def _choices(self, name: Path) -> tuple[str, str]:

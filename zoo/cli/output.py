@@ -5,7 +5,6 @@ import json
 import os
 import re
 import sys
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any, TextIO
 
 from tqdm import tqdm
 
+from ..checkpoint.files import replacing
 from ..errors import OptionError
 
 
@@ -82,19 +82,3 @@ def writer(path: str | None) -> Iterator[Callable[[str], None]]:
 
     with ExitStack() as stack:
         yield lambda text: tqdm.write(text, opened(), end="")
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A path to write to, which then takes the place of `path`: the file appears whole or not at all."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    # A rerun comes to the same name, and so clears away what a killed run left.
-    partial = path.with_name(f".{zlib.crc32(encoded(path.name)):x}-{os.environ.get('RANK', 0)}.partial")
-    try:
-        partial.touch()
-        mode = (path if path.exists() else partial).stat().st_mode
-        yield partial
-        partial.chmod(mode)  # safetensors makes its files private
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -10,16 +10,21 @@ from typing import Any
 from safetensors import SafetensorError
 from tqdm import tqdm
 
+from ..checkpoint.cache import digest
+from ..checkpoint.files import replacing
 from ..errors import ZooError, reason
+from ..tasks.batching import chunks
 from ..tasks.inputs import Input, expand, is_collection
 from ..tasks.task import Result
-from ..tasks.text_task import chunks
 from .inputs import Inputs
-from .jobs import Job, digest
+from .jobs import Claim, Job
 from .journal import Row
 from .layout import Layout
-from .output import check_free, chosen_format, json_line, one_line, replacing
+from .output import check_free, chosen_format, json_line, one_line
 from .progress import progress_bar
+
+Each = Callable[..., Iterator[Any]]
+"""A task's `each`, or a method like it."""
 
 CALL = 4096  # recordings for one call of a task, which reads ahead only in a list
 
@@ -35,14 +40,14 @@ def reported(outcome: Result) -> Result:
 
 
 def results(
-    task: Any, inputs: Collection[Input] | Inputs, args: Namespace, *, with_texts: bool = False, **options: Any
+    each: Each, inputs: Collection[Input] | Inputs, args: Namespace, *, with_texts: bool = False, **options: Any
 ) -> Iterator[tuple[str, Any]]:
     """Each input's source, and its result or error. `with_texts` gives the task what is said in each, too."""
     with progress_bar(inputs, len(inputs)) as advance:
         for items in chunks(inputs, CALL):
             good = [item for item in items if not isinstance(item.audio, ZooError)]
             texts = {"texts": [item.text for item in good]} if with_texts else {}
-            found = task.each([i.audio for i in good], progress=advance, batch_size=args.batch_size, **texts, **options)
+            found = each([i.audio for i in good], progress=advance, batch_size=args.batch_size, **texts, **options)
             for item in items:
                 yield item.source, reported(item.audio if isinstance(item.audio, ZooError) else next(found))
 
@@ -51,7 +56,7 @@ class Recordings:
     """A command's job on its recordings. Each method runs it, and says whether any input failed."""
 
     def __init__(
-        self, args: Namespace, task: Callable[[], Any], options: dict[str, Any], inputs: Iterable[Input] | None = None
+        self, args: Namespace, task: Callable[[], Each], options: dict[str, Any], inputs: Iterable[Input] | None = None
     ) -> None:
         self.args, self.task, self.options = args, task, options
         self.job = Job[Input](args)
@@ -93,20 +98,22 @@ class Recordings:
         """A file for each result. `text` gets each source, and its file or error."""
         layout = Layout(self.args.output, self.inputs, suffix)
 
-        def saved(result: Any, path: Path) -> Path | ZooError:
+        def saved(result: Any, path: Path, claim: Claim) -> Path | ZooError:
             try:
+                claim(path)
                 with replacing(path) as partial:
                     save(result, partial)
                 return path
             except (OSError, SafetensorError) as error:
                 return reported(ZooError(f"{path}: {reason(error)}"))
 
-        def work(items: Iterator[Input]) -> Iterator[Row]:
+        def work(claim: Claim, items: Iterator[Input]) -> Iterator[Row]:
             for source, result in self._results(items):
-                outcome = result if isinstance(result, ZooError) else saved(result, layout[source])
+                outcome = result if isinstance(result, ZooError) else saved(result, layout[source], claim)
                 yield Row(source, text(source, outcome), isinstance(outcome, ZooError))
 
         return self.job.to_folder(self.inputs, work, layout.paths)
 
     def _results(self, items: Iterator[Input]) -> Iterator[tuple[str, Any]]:
+        # What is left for this process is listed again, as the progress bar needs a count and a sample.
         return results(self.task(), Inputs(items), self.args, **self.options)

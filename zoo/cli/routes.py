@@ -12,7 +12,7 @@ from ..tasks.langid import LangID
 from ..tasks.languages import OTHERS
 from ..tasks.nlu import NLU
 from ..tasks.router import Router
-from .arguments import SEARCH_OPTIONS
+from .arguments import SEARCH_OPTIONS, given
 from .results import load
 
 
@@ -35,12 +35,11 @@ def load_cascade(args: Namespace) -> Cascade:
 
 
 def language_options(args: Namespace) -> dict[str, Any]:
-    return {name: value for name in ("language", "languages") if (value := getattr(args, name)) is not None}
+    return given(args, "language", "languages")
 
 
 def asr_options(args: Namespace) -> dict[str, Any]:
-    names = ("language", "languages", "beam", "n_best", *SEARCH_OPTIONS)
-    return {name: value for name in names if (value := getattr(args, name, None)) is not None}
+    return given(args, "language", "languages", "beam", "n_best", *SEARCH_OPTIONS)
 
 
 def one_model(models: list[str] | None) -> str | None:

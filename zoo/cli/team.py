@@ -6,7 +6,7 @@ They talk through torchrun's key-value store, so none waits for another to take 
 import json
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, count, islice
 from typing import Any, TypeVar
 
@@ -17,6 +17,7 @@ from .journal import Row
 
 Item = TypeVar("Item")
 
+END = None  # follows each process's rows; the first to come up in turn follows the last row of all
 MEETING_SECONDS = 300
 PIECE = 1 << 20  # the store refuses a value over 8 MiB, which the words of a long recording can reach
 
@@ -44,30 +45,39 @@ class Team:
         self._put(f"{name}/{self.rank}", value)
         return all(self._get(f"{name}/{rank}", deadline) == value for rank in range(self.size))
 
-    def from_first(self, name: str, make: Callable[[], Any]) -> Any:
-        """What the first process makes, for all."""
-        if self.size == 1:
-            return make()
-        if self.rank == 0:
-            self._put(name, make())
+    def tell(self, name: str, value: Any) -> Any:
+        """Give a value to the other processes, and back."""
+        if self.size > 1:
+            self._put(name, value)
+        return value
+
+    def hear(self, name: str) -> Any:
         return self._get(name)
 
     def share(self, items: Iterable[Item]) -> Iterator[Item]:
         return islice(items, self.rank, None, self.size)
 
-    def merged(self, rows: Iterable[Row]) -> Iterator[Row]:
-        """From each process's rows for its share: all the rows in order for the first, and none for the others."""
+    def send(self, rows: Iterable[Row]) -> None:
+        """Give the first process the rows of this one's share."""
+        for key, row in self._numbered(rows):
+            self._put(key, row)
+
+    def gather(self, rows: Iterable[Row]) -> Iterator[Row]:
+        """For the first process: its own rows and those that the others send, in the order of the inputs."""
         if self.size == 1:
             yield from rows
             return
         turn = 0
-        for number, own in zip(count(self.rank, self.size), chain(rows, [None])):
-            self._put(f"row/{number}", own)
-            while self.rank == 0 and (own is None or self._store.check([f"row/{turn}"])):
-                if (row := self._get(f"row/{turn}", remove=True)) is None:
+        for key, own in self._numbered(rows):
+            self._put(key, own)
+            while own is END or self._store.check([f"row/{turn}"]):  # it waits only when it has nothing left to do
+                if (row := self._get(f"row/{turn}", remove=True)) is END:
                     return
                 yield Row(*row)
                 turn += 1
+
+    def _numbered(self, rows: Iterable[Row]) -> Iterator[tuple[str, Row | None]]:
+        return zip(map("row/{}".format, count(self.rank, self.size)), chain(rows, [END]), strict=False)
 
     def _put(self, name: str, value: Any) -> None:
         text = json.dumps(value)

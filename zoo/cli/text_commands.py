@@ -16,6 +16,7 @@ from ..tasks.generator import Generation, Generator
 from ..tasks.nlu import NLU, Annotation
 from ..tasks.slu import SLU, Semantics
 from ..tasks.text_task import MAX_CHARACTERS
+from .arguments import given
 from .jobs import Job
 from .journal import Row
 from .output import check_free, chosen_format, json_line, one_line
@@ -32,8 +33,7 @@ def generate(args: Namespace) -> bool:
     def line(best: Generation) -> str:
         return "\t".join(one_line(generation.text) for generation in (best, *best.alternatives))
 
-    names = ("beam", "n_best", "length_penalty", "temperature", "max_tokens")
-    options = {name: value for name in names if (value := getattr(args, name)) is not None}
+    options = given(args, "beam", "n_best", "length_penalty", "temperature", "max_tokens")
     return each_text(Generator, args, options, asdict, line)
 
 
@@ -42,7 +42,8 @@ def understand(args: Namespace) -> bool:
         return (f"{result.text}\t" if isinstance(result, Annotation) else "") + _annotation_line(result)
 
     options = nlu_options(args) | language_options(args)
-    return Recordings(args, lambda: load_understanding(args.model, args), options).to_lines(_annotation_fields, line)
+    recordings = Recordings(args, lambda: load_understanding(args.model, args).each, options)
+    return recordings.to_lines(_annotation_fields, line)
 
 
 def load_understanding(model: str | None, args: Namespace) -> Cascade | SLU:
@@ -85,7 +86,8 @@ def each_text(
 
     job, texts = Job[_Text](args), _texts(args.inputs)
     if job.team.size > 1:  # standard input can be read only once
-        return job.to_file(map(_Text._make, job.team.from_first("texts", lambda: list(texts))), work)
+        shared = job.team.hear("texts") if job.team.rank else job.team.tell("texts", list(texts))
+        return job.to_file(map(_Text._make, shared), work)
     return job.to_file(texts, work)
 
 

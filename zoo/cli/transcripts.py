@@ -5,7 +5,6 @@ from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 from .. import checkpoint
@@ -15,7 +14,7 @@ from ..tasks.inputs import Input, expand
 from ..text import subtitles
 from ..transcript import Transcript
 from .output import check_free, chosen_format, is_folder
-from .results import Recordings, load
+from .results import Each, Recordings, load
 from .routes import asr_options, load_asr
 
 
@@ -23,15 +22,15 @@ def transcribe(args: Namespace) -> bool:
     def line(found: Transcript) -> str:
         return "\t".join(one.text for one in (found, *found.alternatives))
 
-    return _write(Recordings(args, lambda: load_asr(args.model, args), asr_options(args)), line)
+    return _write(Recordings(args, lambda: load_asr(args.model, args).each, asr_options(args)), line)
 
 
 def align(args: Namespace) -> bool:
     def lines(found: Transcript) -> str:
         return "\n".join(f"{word.start:.3f}\t{word.end:.3f}\t{word.word}" for word in found.words)
 
-    def task() -> SimpleNamespace:
-        return SimpleNamespace(each=load(ASR, args.model or checkpoint.DEFAULT_MODEL, args).each_aligned)
+    def task() -> Each:
+        return load(ASR, args.model or checkpoint.DEFAULT_MODEL, args).each_aligned
 
     recordings = Recordings(args, task, {"with_texts": True}, (_with_text(item, args) for item in expand(args.inputs)))
     if len(recordings.inputs) > 1 and (args.text is not None or args.transcript):

@@ -23,7 +23,7 @@ def translate(args: Namespace) -> bool:
     options = {"language": args.language, "to": args.to, "beam": args.beam}
     if args.text:
         return each_text(TextTranslator, args, options, asdict, line)
-    return Recordings(args, lambda: load(SpeechTranslator, args.model, args), options).to_lines(asdict, line)
+    return Recordings(args, lambda: load(SpeechTranslator, args.model, args).each, options).to_lines(asdict, line)
 
 
 def scored(args: Namespace) -> tuple[dict[str, Any], str]:
@@ -63,7 +63,7 @@ def _outputs(rows: list[Reference], args: Namespace) -> list[str | ZooError]:
         own, options = [rows[number] for number in numbers], {"language": language, "to": to, "beam": args.beam}
         if spoken:
             inputs = [Input(row.source, row.recording.audio) for row in own if row.recording]
-            outputs = [result for _, result in results(speech, inputs, args, **options)]
+            outputs = [result for _, result in results(speech.each, inputs, args, **options)]
         else:
             outputs = list(map(reported, texts.each([r.source for r in own], batch_size=args.batch_size, **options)))
         found.update(zip(numbers, outputs, strict=True))

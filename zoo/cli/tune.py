@@ -1,7 +1,6 @@
 """`zoo tune`. The model runs once, and its logits are decoded many times."""
 
 from argparse import Namespace
-from types import SimpleNamespace
 
 from tqdm import tqdm
 
@@ -26,7 +25,7 @@ def tune(args: Namespace) -> bool:
     decoding = asr.vocabulary, asr.frame_seconds
     BeamSearch(*decoding, **options)  # a wrong option should fail before the model runs
 
-    found = results(SimpleNamespace(each=asr.each_logits), [Input(str(row.audio), row.audio) for row in rows], args)
+    found = results(asr.each_logits, [Input(str(row.audio), row.audio) for row in rows], args)
     pairs = [(row.text or "", x) for row, (_, x) in zip(rows, found, strict=True) if not isinstance(x, ZooError)]
     if not pairs:
         raise ZooError(f"{args.manifest}: none of its recordings can be read")

@@ -51,10 +51,6 @@ class NGram(LanguageModel):
     def __reduce__(self) -> tuple[Any, ...]:
         return NGram, (self.words, self.tables, self.ignore_case)
 
-    @property
-    def order(self) -> int:
-        return len(self.tables)
-
     def caseless(self) -> "NGram":
         (other := copy.copy(self)).ignore_case = True
         return other

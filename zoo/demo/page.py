@@ -1,6 +1,7 @@
 """One recording, as each model hears it. Results go only into components that show text as text."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib import resources
@@ -48,7 +49,7 @@ class Demo:
             with gr.Row():
                 with gr.Column():
                     clip = gr.Audio(
-                        sources=["upload", "microphone"], type="filepath", label="Recording", editable=False
+                        sources=["upload", "microphone"], type="filepath", label="Recording", editable=False, buttons=[]
                     )
                     if examples := _examples():
                         gr.Examples(examples, clip, label="Examples, in a synthetic voice", cache_examples=False)
@@ -104,10 +105,9 @@ def _found_in(result: Semantics) -> Iterator[tuple[str, str | None]]:
     """An end-to-end model writes its slots apart from its words. One that is not among them comes where it would be."""
     rest = result.text or ""
     for slot in result.slots:
-        before, found, after = rest.partition(slot.value) if slot.value else ("", "", "")
-        if found:
-            yield before, None
-            rest = after
+        if found := re.search(rf"(?<!\w){re.escape(slot.value)}(?!\w)", rest):
+            yield rest[: found.start()], None
+            rest = rest[found.end() :]
         yield slot.value, slot.type
     yield rest, None
 

@@ -26,6 +26,7 @@ from ..layers import (
     UtteranceNorm,
     WeightNormConv1d,
     centre,
+    check_choices,
     checked_layers,
     checked_lengths,
     length_mask,
@@ -71,6 +72,7 @@ class HubertConfig:
     channel_mask_at_least: int = 0
 
     def __post_init__(self) -> None:
+        check_choices(self)
         if not 0 < len(self.conv_channels) == len(self.conv_kernels) == len(self.conv_strides):
             raise ValueError("conv_channels, conv_kernels and conv_strides need one entry for each convolution")
         sizes = (self.sample_rate, self.dim, self.heads, self.position_groups, self.position_kernel)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any, TypeVar
 
 import torch
@@ -22,6 +22,7 @@ Forward = Callable[[Tensor, Tensor], Sequence[Any]]
 # How far to read ahead for windows of like length. Memory is bounded by this, whatever the input.
 POOL_SECONDS, POOL_WINDOWS = 600, 1024
 MAX_PADDING = 4000  # samples, which cost about as much as one more pass of an encoder
+GIVES_NAN = "the model gives NaN; its weights are broken, or overflow in this precision"
 
 
 @dataclass
@@ -149,9 +150,14 @@ def _length(window: Window) -> int:
     return len(window.samples)
 
 
+def chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    remaining = iter(items)
+    return iter(lambda: list(islice(remaining, size)), [])
+
+
 def _outcome(window: Window) -> tuple[int, Any]:
     if window.error is not None:
         raise window.error
     if window.output is None:
-        raise AudioError(f"{window.name}: the model gives NaN; its weights are broken, or overflow in this precision")
+        raise AudioError(f"{window.name}: {GIVES_NAN}")
     return window.frame, window.output

@@ -10,12 +10,13 @@ from ..audio import Audio, name_of
 from ..errors import InputError, TextError, ZooError
 from ..transcript import Transcript
 from .asr import ASR
+from .batching import chunks
 from .default_asr import CommandASR
 from .languages import OTHERS, chosen, find, primary
 from .nlu import NLU, Annotation
 from .router import Router
 from .task import AudioCalls, check_call
-from .text_task import BATCH_SIZE, chunks
+from .text_task import BATCH_SIZE
 
 
 class Cascade(AudioCalls[Annotation]):

@@ -21,7 +21,7 @@ LANGUAGE_FIELDS = ("lang", "language", "label", "locale")
 
 def references(path: str) -> list[Row]:
     """Every row, each with a text. A score over only some of them would mislead, so any bad row is an error."""
-    rows = list(_good_rows(path))
+    rows = list(manifest.strictly(manifest.read(path)))
     for row in rows:
         if row.text is None:
             raise ManifestError(f"{row.where}: has no reference in any of {', '.join(manifest.TEXT_FIELDS)}")
@@ -31,7 +31,7 @@ def references(path: str) -> list[Row]:
 
 
 def language_references(path: str) -> list[tuple[Row, str]]:
-    rows = list(_good_rows(path))
+    rows = list(manifest.strictly(manifest.read(path)))
     for row in rows:
         if not _language(row, LANGUAGE_FIELDS):
             raise ManifestError(f"{row.where}: has no language in any of {', '.join(LANGUAGE_FIELDS)}")
@@ -56,7 +56,8 @@ def _language(row: Row, fields: Sequence[str]) -> str | None:
 
 
 def _stored(rows: Sequence[Row], path: str, prediction: Callable[[Row], object]) -> Iterator[str | ManifestError]:
-    predictions = ((row, value) for row in _good_rows(path) if isinstance(value := prediction(row), str))
+    stored = manifest.strictly(manifest.read(path))
+    predictions = ((row, value) for row in stored if isinstance(value := prediction(row), str))
     for row, found in zip(rows, by_recording(rows, predictions), strict=True):
         problem = "has different predictions" if found else "has no prediction"
         yield next(iter(found)) if len(found) == 1 else ManifestError(f"{row.audio}: {problem} in {path}")
@@ -91,10 +92,3 @@ def _endings(path: str) -> list[tuple[str, ...]]:
     """a/b/c, b/c and c."""
     parts = tuple(part for part in Path(os.path.normpath(path)).parts if part != "..")
     return [parts[start:] for start in range(len(parts))] or [()]
-
-
-def _good_rows(path: str) -> Iterator[Row]:
-    for row in manifest.read(path):
-        if isinstance(row, ManifestError):
-            raise row
-        yield row

@@ -12,7 +12,7 @@ from .. import runtime
 from ..decoding.constraint import Quoting
 from ..decoding.search import Hypothesis, Options, Request
 from ..errors import TextError
-from .text_task import Job, T5Task, checked_text, load_t5, quoted
+from .text_task import Query, T5Task, checked_text, load_t5, quoted
 
 DEFAULT_MODEL = "google/flan-t5-base"
 
@@ -60,12 +60,12 @@ class Generator(T5Task[Generation]):
         options = Options(beam=beam, n_best=n_best, length_penalty=length_penalty, temperature=temperature, pass_size=8)
         request = Request((self.model.config.start_id,), max_tokens)
 
-        def plan(text: str) -> Job[Generation] | Generation:
+        def plan(text: str) -> Query[Generation] | Generation:
             source = self._source(checked_text(text), text)
             if len(source) == 1:  # the end token alone
                 return Generation()
             quoting = replace(request, constraint=Quoting(tuple(source[:-1])))
-            return Job(text, source, quoting if beam == 1 else request, partial(self._generation, text))
+            return Query(text, source, quoting if beam == 1 else request, partial(self._generation, text))
 
         return self._run(texts, plan, partial(self._searched, options, None), beam, batch_size)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..errors import ManifestError, OptionError
+from ..errors import ManifestError
 from ..text import annotations, manifest
 from ..text.annotations import Example
 from ..text.meaning_metrics import Meaning, massive_scores, slurp_scores, tags_line_up
@@ -28,12 +28,8 @@ class References:
     @classmethod
     def read(cls, path: str, split: str | None = None) -> "References":
         examples = list(annotations.read(path))
-        splits = sorted({str(e.record.fields["partition"]) for e in examples if "partition" in e.record.fields})
-        if split is not None or len(splits) > 1:
-            split = split or "test"
-            if split not in splits:
-                raise OptionError(f"{path}: has no partition {split!r}; it has {', '.join(splits) or 'none'}")
-            examples = [example for example in examples if str(example.record.fields.get("partition")) == split]
+        if split := manifest.scored_partition(path, (example.record for example in examples), split):
+            examples = [example for example in examples if example.record.partition == split]
         labelled = [example for example in examples if example.meaning.intent]
         if not labelled:
             raise ManifestError(f"{path}: no row has an intent, or a scenario and an action")

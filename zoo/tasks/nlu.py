@@ -16,7 +16,7 @@ from ..decoding.tags import LabelGrammar, OpenGrammar
 from ..errors import CheckpointError, TextError, ZooError
 from ..tagging import OUTSIDE, Part, fitted, runs
 from ..transcript import Transcript, Word
-from .text_task import Job, T5Task, checked_text, load_t5, quoted
+from .text_task import Query, T5Task, checked_text, load_t5, quoted
 
 DEFAULT_MODEL = "nlu-en-fr"
 MAX_WORDS = 500
@@ -111,7 +111,7 @@ class NLU(T5Task[Annotation]):
 
     def _plan(
         self, grammar: LabelGrammar | OpenGrammar | None, given: str | Transcript
-    ) -> Job[Annotation] | Annotation:
+    ) -> Query[Annotation] | Annotation:
         heard = given if isinstance(given, Transcript) else Transcript(given, ())
         text, timed = checked_text(heard.text), heard.spaced_words()
         if len(words := text.split()) > MAX_WORDS:
@@ -132,7 +132,7 @@ class NLU(T5Task[Annotation]):
         else:
             request = Request(start, grammar.max_tokens(len(parts)), grammar.start(len(parts)))
         source = self._source(self.model.tagging.prompt(parts), text)
-        return Job(text, source, request, partial(self._annotation, blank, parts, grammar))
+        return Query(text, source, request, partial(self._annotation, blank, parts, grammar))
 
     def _annotation(
         self, blank: Annotation, parts: list[Part], grammar: LabelGrammar | OpenGrammar | None, found: list[Hypothesis]

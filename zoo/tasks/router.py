@@ -9,6 +9,8 @@ from typing import Any
 from ..audio import Audio, name_of, stream
 from ..audio.spool import Spool
 from ..errors import AudioError, OptionError, ZooError, reason
+from ..models.heads import CTC
+from ..models.mu2slam import Mu2SLAM
 from ..models.whisper import Whisper
 from ..transcript import Transcript
 from . import batching
@@ -68,11 +70,12 @@ class Router(AudioCalls[Transcript]):
             return asr.each(inputs, sample_rate=sample_rate, progress=progress, **given)
 
         candidates, searching = chosen(languages, self.languages), search_options(searching)
-        ctc = {asr for asr in self.routes.values() if not isinstance(asr.model, Whisper)}
+        ctc = {asr for asr in self.routes.values() if isinstance(asr.model, CTC)}
         if "lm" in searching and len(ctc) > 1:
             raise OptionError("a language model serves one language, and several CTC models are mapped")
         for asr in ctc or self.routes.values():
-            asr.each([], **common, **searching)  # a wrong option should fail now, whichever languages turn up
+            # A wrong option should fail now, whichever languages turn up.
+            asr.each([], language=_any_language(asr), **common, **searching)
 
         def transcribe(route: Route, spools: list[Spool]) -> Iterator[Transcript | AudioError]:
             asr, code = route
@@ -80,7 +83,7 @@ class Router(AudioCalls[Transcript]):
             if code is None and _detects(asr):
                 given["languages"] = [code for code in candidates if find(code, asr.languages)] or None
             for spool in spools if searching and asr not in ctc else ():
-                _warn(f"{spool.name}: goes to Whisper, so {' and '.join(searching)} will not apply")
+                _warn(f"{spool.name}: goes to {type(asr.model).__name__}, so {' and '.join(searching)} will not apply")
             return asr.each(spools, progress=lambda seconds: progress((1 - IDENTIFYING) * seconds), **given)
 
         identify = partial(self.identify.each, batch_size=batch_size, languages=candidates)
@@ -127,7 +130,7 @@ class Router(AudioCalls[Transcript]):
 
     def _route(self, name: str, found: Identification) -> Route | AudioError:
         if found.language is None:
-            return next(iter(self.routes.values())), None
+            return (asr := next(iter(self.routes.values()))), _any_language(asr)
         others, mapped = self.routes.get(OTHERS), [code for code in found.probabilities if code in self.routes]
         is_mixed = any(code != found.language for code in found.heard)
         if others is not None and _detects(others) and (is_mixed or found.language not in mapped):
@@ -167,6 +170,11 @@ def _warn(message: str) -> None:
 
 def _detects(asr: ASR) -> bool:
     return isinstance(asr.model, Whisper) and asr.model.config.multilingual
+
+
+def _any_language(asr: ASR) -> str | None:
+    """For a call with no speech. A Mu2SLAM must always be told one."""
+    return asr.languages[0] if isinstance(asr.model, Mu2SLAM) and asr.languages else None
 
 
 def _knows(asr: ASR, language: str) -> bool:

@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any, Generic, TypeVar, overload
 
 import numpy as np
@@ -16,7 +15,7 @@ from ..decoding.search import Hypothesis, Options, Request, search
 from ..errors import CheckpointError, TextError, ZooError
 from ..models.t5 import T5
 from ..tokenizer import Tokenizer
-from .batching import encode_in_groups
+from .batching import GIVES_NAN, chunks, encode_in_groups
 from .task import check_call, evaluating, is_single, load_model, one_or_all
 
 Result = TypeVar("Result")
@@ -30,7 +29,7 @@ MAX_PADDING = 32  # tokens, which cost about as much as one more pass of the enc
 
 
 @dataclass(frozen=True)
-class Job(Generic[Result]):
+class Query(Generic[Result]):
     text: str
     source: list[int]
     request: Request
@@ -38,7 +37,7 @@ class Job(Generic[Result]):
 
 
 class TextTask(Generic[Result]):
-    """A subclass turns each text into a job for the search."""
+    """A subclass turns each text into a query for the search."""
 
     model: nn.Module
 
@@ -61,16 +60,16 @@ class TextTask(Generic[Result]):
     def _run(
         self,
         texts: Iterable[Any],
-        plan: Callable[[Any], Job[Result] | Result],
+        plan: Callable[[Any], Query[Result] | Result],
         searched: Searched,
         beam: int,
         batch_size: int | None,
     ) -> Iterator[Result | TextError]:
-        """`plan` gives a text's job, or its result if that needs no model."""
+        """`plan` gives a text's query, or its result if that needs no model."""
         check_call(texts, batch_size)
         size = min(batch_size or BATCH_SIZE, max(BATCH_HYPOTHESES // beam, 1))
 
-        def planned(text: Any) -> Job[Result] | Result | TextError:
+        def planned(text: Any) -> Query[Result] | Result | TextError:
             try:
                 return plan(text)
             except TextError as error:
@@ -78,10 +77,9 @@ class TextTask(Generic[Result]):
 
         def finish(pool: list[Any]) -> list[Any]:
             for batch in _batches(pool, size):
-                jobs = [pool[index] for index in batch]
-                for index, job, found in zip(batch, jobs, self._search(searched, jobs), strict=True):
-                    problem = "the model gives NaN; its weights are broken, or overflow in this precision"
-                    pool[index] = job.finish(found) if found else TextError(f"{quoted(job.text)}: {problem}")
+                queries = [pool[index] for index in batch]
+                for index, query, found in zip(batch, queries, self._search(searched, queries), strict=True):
+                    pool[index] = query.finish(found) if found else TextError(f"{quoted(query.text)}: {GIVES_NAN}")
             return pool
 
         # With batches of one there is nothing to sort, so each answer can come before the next text is read.
@@ -89,10 +87,11 @@ class TextTask(Generic[Result]):
         return (result for pool in pools for result in finish(pool))
 
     @torch.inference_mode()
-    def _search(self, searched: Searched, jobs: Sequence[Job[Result]]) -> list[list[Hypothesis]]:
+    def _search(self, searched: Searched, queries: Sequence[Query[Result]]) -> list[list[Hypothesis]]:
         device = next(self.model.parameters()).device
+        sources = [torch.tensor(query.source, device=device) for query in queries]
         with evaluating(self.model):
-            return searched([torch.tensor(job.source, device=device) for job in jobs], [job.request for job in jobs])
+            return searched(sources, [query.request for query in queries])
 
 
 class T5Task(TextTask[Result]):
@@ -157,14 +156,9 @@ def quoted(text: str) -> str:
     return repr(text if len(text) <= 50 else f"{text[:47]}...")
 
 
-def chunks(items: Iterable[Result], size: int) -> Iterator[list[Result]]:
-    remaining = iter(items)
-    return iter(lambda: list(islice(remaining, size)), [])
-
-
 def _batches(pool: list[Any], size: int) -> list[list[int]]:
-    """The places of the pool's jobs, longest first."""
-    lengths = {index: len(job.source) for index, job in enumerate(pool) if isinstance(job, Job)}
+    """The places of the pool's queries, longest first."""
+    lengths = {index: len(query.source) for index, query in enumerate(pool) if isinstance(query, Query)}
     batches: list[list[int]] = []
     for index in sorted(lengths, key=lambda index: -lengths[index]):
         if batches and len(batches[-1]) < min(size, BATCH_TOKENS // lengths[batches[-1][0]]):

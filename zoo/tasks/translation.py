@@ -23,7 +23,7 @@ from ..transcript import joined
 from .batching import encode_clips, encode_in_groups
 from .languages import chosen
 from .task import SpeechTask, is_audible, load_model
-from .text_task import MAX_PADDING, Job, TextTask, check_length, checked_text, quoted
+from .text_task import MAX_PADDING, Query, TextTask, check_length, checked_text, quoted
 
 Task = TypeVar("Task", bound="Translator")
 
@@ -177,11 +177,11 @@ class TextTranslator(Translator, TextTask[Translation]):
             raise OptionError(f"say what to write (--to): a language, or {LABEL!r}")
         direction = Direction(self.model, language, to, beam)
 
-        def plan(text: str) -> Job[Translation] | Translation:
+        def plan(text: str) -> Query[Translation] | Translation:
             if not (source := check_length(direction.tokenizer.encode(spacing_only(checked_text(text))), text)):
                 return Translation()
             request = direction.request(TOKENS_PER_CHARACTER * len(text))
-            return Job(text, source, request, lambda found: direction.result(quoted(text), found[:1]))
+            return Query(text, source, request, lambda found: direction.result(quoted(text), found[:1]))
 
         def searched(sources: list[Tensor], requests: list[Request]) -> list[list[Hypothesis]]:
             return direction.search(*encode_in_groups(direction.encode, sources, MAX_PADDING), requests)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ..errors import ManifestError
 from ..text import manifest, pairs
-from ..text.manifest import Record, Row
+from ..text.manifest import Row
 from ..text.normalize import spacing_only
 from .evaluation import PREDICTION_FIELDS, by_recording
 from .languages import primary
@@ -27,12 +27,9 @@ def references(
     path: str, split: str | None, language: str | None, to: str | None, folder: str | None, as_text: bool
 ) -> list[Reference]:
     """Every row of one partition, by default the test set. Speech is the source wherever a row has it."""
-    records = list(_good_records(path))
-    partitions = {_partition(record) for record in records}
-    if split is not None or len(partitions) > 1:
-        if (split := (split or "test").lower()) not in partitions:
-            raise ManifestError(f"{path}: has no partition {split!r}; see --split")
-        records = [record for record in records if _partition(record) == split]
+    records = list(manifest.strictly(manifest.records(path, pairs.COLUMNS)))
+    if split := manifest.scored_partition(path, records, split):
+        records = [record for record in records if record.partition == split]
 
     found = []
     for record in records:
@@ -52,7 +49,7 @@ def stored_outputs(rows: list[Reference], path: str) -> Iterator[str | ManifestE
     """For each reference, the text that `zoo translate` wrote for the same source in the same language."""
     by_text, spoken = dict[str, set[tuple[str, str]]](), []
     any_speech = any(row.recording for row in rows)
-    for record in _good_records(path):
+    for record in manifest.strictly(manifest.records(path, pairs.COLUMNS)):
         if not record.fields.get("error"):
             output = str(record.first(["language"]) or ""), str(record.first([*PREDICTION_FIELDS, "text"]) or "")
             by_text.setdefault(spacing_only(str(record.first(["source"]) or "")), set()).add(output)
@@ -64,14 +61,3 @@ def stored_outputs(rows: list[Reference], path: str) -> Iterator[str | ManifestE
         texts = {text for language, text in outputs if primary(language) in ("", primary(row.to))}
         problem = "has different predictions" if texts else "has no prediction"
         yield texts.pop() if len(texts) == 1 else ManifestError(f"{row.source}: {problem} in {path}")
-
-
-def _partition(record: Record) -> str:
-    return str(record.first(["partition", "split"]) or "").lower()
-
-
-def _good_records(path: str) -> Iterator[Record]:
-    for record in manifest.records(path, pairs.COLUMNS):
-        if isinstance(record, ManifestError):
-            raise record
-        yield record

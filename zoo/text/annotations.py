@@ -30,10 +30,7 @@ class Example:
 
 
 def read(path: str, *, predicted: bool = False) -> Iterator[Example]:
-    """Every row. A score over only some of them would mislead, so a bad one is an error."""
-    for record in manifest.records(path, COLUMNS):
-        if isinstance(record, ManifestError):
-            raise record
+    for record in manifest.strictly(manifest.records(path, COLUMNS)):
         yield example(record, predicted=predicted)
 
 

@@ -6,15 +6,16 @@ import itertools
 import json
 import os
 import re
+import unicodedata
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, TextIO, TypeVar
 
 from ..audio.segment import Segment
-from ..errors import ManifestError, reason
+from ..errors import ManifestError, OptionError, reason
 
 SUFFIXES = tuple(suffix + packing for suffix in (".jsonl", ".json", ".csv", ".tsv") for packing in ("", ".gz"))
 # In order of preference.
@@ -26,6 +27,7 @@ MAX_ROW_CHARACTERS, MAX_BLANK_LINES = 32 << 20, 100_000
 _SPACES = re.compile(r"\s*")
 _UNTIDY = re.compile(r"^[~.]|/[./]|/$" if os.sep == "/" else "")
 
+Item = TypeVar("Item")
 Starts = dict[str | Segment, Any]  # the `start` of each recording that a manifest has listed so far
 
 
@@ -47,6 +49,12 @@ class Record:
             if (value := self.fields.get(name)) not in (None, ""):
                 return value
         return None
+
+    @property
+    def partition(self) -> str:
+        """Such as `train` or `test`, or empty."""
+        name = self.first(["partition", "split"])
+        return "" if name is None else unicodedata.normalize("NFKC", str(name)).strip().lower()
 
 
 @dataclass(frozen=True)
@@ -90,6 +98,24 @@ def records(
         yield Unreadable(f"{path}: not UTF-8 text; save it as UTF-8")
     except (OSError, EOFError, ValueError, csv.Error, zlib.error, MemoryError, RecursionError) as error:
         yield Unreadable(f"{path}: {reason(error)}")
+
+
+def strictly(rows: Iterable[Item | ManifestError]) -> Iterator[Item]:
+    """A score over only some rows would mislead, so a bad one is an error."""
+    for row in rows:
+        if isinstance(row, ManifestError):
+            raise row
+        yield row
+
+
+def scored_partition(path: str, records: Iterable[Record], wanted: str | None) -> str | None:
+    """The one that is wanted, or else of several the test set. None stands for all rows."""
+    found = {record.partition for record in records}
+    if wanted is None and len(found) < 2:
+        return None
+    if (wanted := (wanted or "test").lower()) not in found:
+        raise OptionError(f"{path}: has no partition {wanted!r}; it has {', '.join(sorted(found - {''})) or 'none'}")
+    return wanted
 
 
 def audio_records(record: Record) -> list[Record]:

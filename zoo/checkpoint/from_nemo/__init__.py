@@ -14,7 +14,7 @@ from ...models.heads import CTC, Classifier, ClassifierConfig, CTCConfig, Seq2Se
 from ...models.transformer import TransformerConfig
 from ...tokenizer import Tokenizer
 from ...vocabulary import Vocabulary
-from ..files import assign_weights, check_tensors, look_up, make_config, make_labels, make_tokenizer, some
+from ..files import assign_renamed, look_up, make_config, make_labels, make_tokenizer, some
 from ..from_transformers import has_known_config
 from . import archive, options
 from .archive import Archive
@@ -117,8 +117,7 @@ def convert(path: Path) -> nn.Module:
     tensors |= {
         theirs: _squeezed(tensors[theirs], skeleton[ours]) for ours, theirs in names.items() if theirs in tensors
     }
-    check_tensors(tensors, {names[ours]: tensor for ours, tensor in skeleton.items()}, path)
-    assign_weights(model, {ours: tensors[theirs] for ours, theirs in names.items()})
+    assign_renamed(model, tensors, names.__getitem__, path)
     return model
 
 

@@ -12,8 +12,8 @@ from ...errors import CheckpointError
 from ...models.heads import CTC, CTCConfig
 from ...models.hubert import Hubert, HubertConfig
 from ...vocabulary import Vocabulary
-from ..files import assign_weights, check_tensors, look_up, make_config, read_json, some
-from .reading import added_tokens, check_options, optional_json, read_weights, translate
+from ..files import assign_renamed, look_up, make_config, read_json, some
+from .reading import added_tokens, check_options, feature_settings, optional_json, read_weights, translate
 
 # Our field: their option. Where a config leaves one out, their default and ours agree.
 OPTIONS = {
@@ -118,11 +118,8 @@ def convert(config: dict[str, Any], folder: Path) -> nn.Module:
             model = CTC(encoder, _vocabulary(config, folder), head)
 
     prefix = f"{config['model_type']}." if any(name.startswith(f"{config['model_type']}.") for name in tensors) else ""
-    skeleton = model.state_dict()
-    names = {ours: their_name(ours, prefix, tensors) for ours in skeleton}
     tensors.setdefault(f"{prefix}masked_spec_embed", torch.zeros(encoder_config.dim))  # only training reads it
-    check_tensors(tensors, {names[ours]: tensor for ours, tensor in skeleton.items()}, weights_file)
-    assign_weights(model, {ours: tensors[theirs] for ours, theirs in names.items()})
+    assign_renamed(model, tensors, lambda ours: their_name(ours, prefix, tensors), weights_file)
     return model
 
 
@@ -137,10 +134,7 @@ def their_name(ours: str, prefix: str, tensors: dict[str, Tensor]) -> str:
 
 
 def _encoder_config(config: dict[str, Any], folder: Path) -> HubertConfig:
-    # Since transformers 5, a processor keeps its feature extractor's settings in its own file.
-    preprocessor = optional_json(folder / "processor_config.json", ALLOWED).get("feature_extractor")
-    if not isinstance(preprocessor, dict):
-        preprocessor = optional_json(folder / "preprocessor_config.json", ALLOWED)
+    preprocessor = feature_settings(folder, ALLOWED)
     if not preprocessor:
         logging.getLogger(__name__).warning(
             "%s has no preprocessor_config.json: assuming normalised 16 kHz input, as transformers does", folder

@@ -94,6 +94,19 @@ def optional_json(path: Path, allowed: Allowed) -> dict[str, Any]:
     return content
 
 
+def feature_settings(folder: Path, allowed: Allowed) -> dict[str, Any]:
+    """From release 5 on, a processor keeps its feature extractor's settings in its own file."""
+    settings = optional_json(folder / "processor_config.json", allowed).get("feature_extractor")
+    return settings if isinstance(settings, dict) else optional_json(folder / "preprocessor_config.json", allowed)
+
+
+def drop_copies(tensors: dict[str, Tensor], kept: str, copies: Collection[str]) -> None:
+    """A pickle has a tied weight under all its names, and a safetensors file under any one of them."""
+    for name in copies:
+        if name in tensors and tensors.setdefault(kept, tensors[name]).equal(tensors[name]):
+            del tensors[name]
+
+
 def added_tokens(settings: dict[str, Any], folder: Path) -> dict[str, int]:
     """Newer releases list them in the tokenizer's config, and then ignore their own file."""
     listed = {token["content"]: int(index) for index, token in settings.get("added_tokens_decoder", {}).items()}

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ...models.t5 import T5, T5Config
 from ...tagging import Tagging
-from ..files import TAGGING, assign_weights, check_tensors, look_up, make_config, stored_weights
-from .reading import check_options, optional_json, read_weights, translate
+from ..files import TAGGING, assign_renamed, look_up, make_config
+from .reading import check_options, drop_copies, optional_json, read_weights, translate
 from .tokenizer import read_tokenizer
 
 # Our field: their option.
@@ -86,16 +86,14 @@ def convert(config: dict[str, Any], folder: Path) -> nn.Module:
     tensors.pop(NEVER_READ, None)
     # A config cannot be trusted on tying: transformers 5 writes true for every T5.
     untied = config.get("tie_word_embeddings") is False
-    _drop_copies(tensors, COPIES_OF_SHARED[:2] if untied else COPIES_OF_SHARED)
+    drop_copies(tensors, SHARED, COPIES_OF_SHARED[:2] if untied else COPIES_OF_SHARED)
     ours = make_config(T5Config, _options(config, tied=HEAD not in tensors and not untied), where, OPTIONS)
 
     with torch.device("meta"):
         model = T5(ours, read_tokenizer(folder, config.get("tokenizer_class"), ours.vocabulary_size))
     model.tagging = make_config(Tagging, optional_json(folder / TAGGING, {}), folder / TAGGING)
-    skeleton, table = stored_weights(model), name_table(ours)
-    names = {name: look_up(name, table) for name in skeleton}
-    check_tensors(tensors, {names[name]: tensor for name, tensor in skeleton.items()}, weights_file)
-    assign_weights(model, {name: tensors[theirs] for name, theirs in names.items()})
+    table = name_table(ours)
+    assign_renamed(model, tensors, lambda name: look_up(name, table), weights_file)
     return model
 
 
@@ -105,13 +103,6 @@ def name_table(config: T5Config) -> dict[str, str]:
         table[f"{ours}_norm"] = f"{theirs.rpartition('.')[0]}.layer_norm"
         table |= {f"{ours}.{our_linear}": f"{theirs}.{linear}" for our_linear, linear in linears.items()}
     return table
-
-
-def _drop_copies(tensors: dict[str, Tensor], names: tuple[str, ...]) -> None:
-    """A pickle has a tied weight under all its names, and a safetensors file under any one of them."""
-    for name in names:
-        if name in tensors and torch.equal(tensors.setdefault(SHARED, tensors[name]), tensors[name]):
-            del tensors[name]
 
 
 def _options(config: dict[str, Any], *, tied: bool) -> dict[str, Any]:

@@ -10,8 +10,17 @@ from torch import nn
 from ...byte_pairs import BytePairTokenizer
 from ...errors import CheckpointError, reason
 from ...models.whisper import Whisper, WhisperConfig
-from ..files import assign_weights, check_tensors, look_up, make_config, read_json, stored_weights
-from .reading import added_tokens, check_allowed, check_options, optional_json, read_weights, translate
+from ..files import assign_renamed, look_up, make_config, read_json
+from .reading import (
+    added_tokens,
+    check_allowed,
+    check_options,
+    drop_copies,
+    feature_settings,
+    optional_json,
+    read_weights,
+    translate,
+)
 
 # Our field: their option, in config.json, generation_config.json or the feature extractor's settings.
 OPTIONS = {
@@ -85,13 +94,8 @@ def convert(config: dict[str, Any], folder: Path) -> nn.Module:
 
     weights_file, stored = read_weights(folder)
     tensors = {name.removeprefix("model."): tensor for name, tensor in stored.items()}
-    # A pickle has a tied weight under both its names, and a safetensors file under either.
-    if HEAD in tensors and torch.equal(tensors.setdefault(EMBEDDING, tensors[HEAD]), tensors[HEAD]):
-        del tensors[HEAD]
-    skeleton = stored_weights(model)
-    names = {name: their_name(name) for name in skeleton}
-    check_tensors(tensors, {names[name]: tensor for name, tensor in skeleton.items()}, weights_file)
-    assign_weights(model, {name: tensors[theirs] for name, theirs in names.items()})
+    drop_copies(tensors, EMBEDDING, [HEAD])
+    assign_renamed(model, tensors, their_name, weights_file)
     return model
 
 
@@ -103,9 +107,7 @@ def their_name(ours: str) -> str:
 def _options(config: dict[str, Any], tokenizer: BytePairTokenizer | None, folder: Path) -> dict[str, Any]:
     generation = config | optional_json(folder / "generation_config.json", {})
     generation = {name: value for name, value in generation.items() if value is not None}
-    features = optional_json(folder / "processor_config.json", {}).get("feature_extractor")
-    if not isinstance(features, dict):  # before release 5 they have a file of their own
-        features = optional_json(folder / "preprocessor_config.json", {})
+    features = feature_settings(folder, {})
     check_allowed(features, {"padding_value": (0,), "padding_side": ("right",), "do_normalize": (False,)}, folder)
 
     options = translate(config, {"start_id": "decoder_start_token_id", "end_id": "eos_token_id"})
