@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import wave
 from pathlib import Path
 
 ORACLE = Path(__file__).parent.parent / "tests" / "references" / "hubert_ctc"
@@ -26,10 +27,12 @@ if __name__ == "__main__":
     for command in ("transcribe", "features"):
         for count in (10_000, 100_000):
             with tempfile.TemporaryDirectory() as scratch:
+                with wave.open(str(ORACLE / "a.wav")) as whole, wave.open(f"{scratch}/a.wav", "w") as start:
+                    start.setparams(whole.getparams())
+                    start.writeframes(whole.readframes(whole.getframerate() // 4))
                 with open(manifest := f"{scratch}/clips.jsonl", "w") as file:
                     for number in range(count):
-                        row = {"path": str(ORACLE / "a.wav"), "offset": number / 1e6, "duration": 0.2}
-                        print(json.dumps(row), file=file)
+                        print(json.dumps({"path": "a.wav", "offset": number / 1e6, "duration": 0.1}), file=file)
                 options = f"--model={ORACLE / 'checkpoint'}", "--format=jsonl", "-o", f"{scratch}/out"
                 seconds, memory = measured(command, manifest, *options)
             print(f"| `{command}` | {count:,} | {seconds:.0f} s | {1024 * memory:.0f} MiB |", flush=True)

@@ -28,6 +28,12 @@ SAMPLE = str(ROOT / "samples" / "command.wav")
 SAMPLE_TEXT = "WAKE ME UP AT SEVEN IN THE MORNING AND TURN ON THE KITCHEN LIGHTS"
 
 SLOW = "ZOO_TEST_SLOW" in os.environ
+slow = pytest.mark.skipif(not SLOW, reason="takes long; set ZOO_TEST_SLOW")
+
+# Threads spin while they wait, so more of them than cores are many times slower.
+if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
+    torch.set_num_threads(max(torch.get_num_threads() // int(workers), 1))
+    os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())
 
 settings.register_profile(
     "quick", max_examples=25, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)

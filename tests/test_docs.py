@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from conftest import ROOT, SLOW
+from conftest import ROOT, slow
 
 from zoo.cli.arguments import parse
 
@@ -39,7 +39,7 @@ def test_links_and_commands_are_sound(page):
             assert all((ROOT / script).exists() for script in re.findall(r"\b(?:benchmarks|examples)/\S+", code))
 
 
-@pytest.mark.skipif(not SLOW, reason="runs the real models; set ZOO_TEST_SLOW")
+@slow
 @each([page for page in PAGES if page.name not in MEASUREMENTS and "```" in page.read_text("utf-8")])
 def test_every_block_runs(page, tmp_path):
     for name in ("samples", "tests", "examples", "zoo"):

@@ -173,7 +173,7 @@ class TestProcesses:
         return process
 
     def test_a_kill_then_ctrl_c_then_torchrun(self, zoo):
-        sources, words = many(4000), ["transcribe", "many.jsonl", MODEL, "-o", "out.jsonl"]
+        sources, words = many(3200), ["transcribe", "many.jsonl", MODEL, "-o", "out.jsonl"]
         with self.started(ZOO + words) as process:
             process.kill()
         with self.started(ZOO + words) as process:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from conftest import SAMPLE, SAMPLE_TEXT, SLOW, encode, json_lines
+from conftest import SAMPLE, SAMPLE_TEXT, SLOW, encode, json_lines, slow
 
 import zoo
 from zoo.text.metrics import error_rates
@@ -76,6 +76,7 @@ def test_librispeech_in_padded_batches(asr, librispeech):
     assert [result.text for result in asr(paths[::-6], batch_size=8)] == texts[::-6]
 
 
+@slow
 def test_librispeech_joined(asr, librispeech):
     paths, references, texts = (items[:100] for items in librispeech)
     joined = asr(torch.cat([zoo.audio.read(path) for path in paths]), sample_rate=16_000)

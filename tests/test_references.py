@@ -30,7 +30,7 @@ def test_every_tensor_of_the_ctc_oracle(spelling, clip, prepare):
     assert_same(found, expected)
 
     facts = json.loads((ORACLE / "expected.json").read_bytes())["inputs"][clip]
-    assert found["model[1]"].tolist() == [facts["frames"]]
+    assert found["(model)[1]"].tolist() == [facts["frames"]]
     assert zoo.ASR(model)(ORACLE / f"{clip}.wav").text == facts["text"]
 
 

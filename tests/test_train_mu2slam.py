@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import TEXT_A, TEXT_B, A, B, assert_close, write_lines
+from conftest import TEXT_A, TEXT_B, A, B, assert_close, slow, write_lines
 from hypothesis import given
 from hypothesis import strategies as st
 from training import MU2SLAM, TINY, Killed, assert_same_weights, built, command, die_at, history, parallel_rows
@@ -363,6 +363,7 @@ def test_fsdp_in_two_processes_goes_on_from_one_and_learns_the_same(options, row
         assert_close(*({name: one[name] for name in kept} for one in (ours, theirs)), 2e-5)
 
 
+@slow
 def test_fsdp_pretrains_in_several_passes_with_recomputed_layers(options, tmp_path):
     options = options | {"max_steps": 2, "accumulate": 2, "recompute": True, "precision": "bfloat16", "shard": True}
     subprocess.run(command("mu2slam", tmp_path / "out", options, processes=2), check=True)

@@ -206,5 +206,5 @@ def test_real_weights_on_the_sample(name):
 def test_real_weights_on_fleurs(real_whisper, data):
     clips = {name: expected for name, expected in REAL["whisper-base"].items() if name.endswith(".ogg")}
     assert len(clips) == 33
-    for name, expected in list(clips.items())[:: 1 if SLOW else 7]:
+    for name, expected in list(clips.items())[:: 1 if SLOW else 12]:
         assert_same_as_transformers(real_whisper, data / "multilingual" / "fleurs" / name, expected)

@@ -13,12 +13,13 @@ from pathlib import Path
 HERE = Path(__file__).parent.resolve()
 TORCH = f"torch=={version('torch').partition('+')[0]}"
 TRANSFORMERS = f"{TORCH} transformers==5.27.1 sentencepiece protobuf av"
-# Each part's packages and scripts.
+OLD_NEMO = f"{TORCH} -r old_nemo.txt; --no-build-isolation youtokentome"  # which does not say that it needs Cython
+# Each part's packages, in which ; starts another call of pip, and its scripts.
 PARTS = {
     "transformers": (TRANSFORMERS, ["make_hubert.py", "make_t5.py", "make_whisper.py", "make_fitted.py transformers"]),
     "real": (TRANSFORMERS, ["make_t5.py --real", "make_whisper.py --real {data}/multilingual/fleurs"]),
     "nemo": (f"{TORCH} nemo_toolkit[asr]==2.7.3 sentencepiece==0.2.1", ["make_nemo.py", "make_fitted.py nemo"]),
-    "old-nemo": (f"{TORCH} -r old_nemo.txt", ["make_nemo.py", "make_fitted.py nemo"]),
+    "old-nemo": (OLD_NEMO, ["make_nemo.py", "make_fitted.py nemo"]),
     "kenlm": ("kenlm==0.3.0", ["make_ngram.py {data}/arpa"]),
 }
 
@@ -27,7 +28,8 @@ def rebuild(part, data):
     packages, scripts = PARTS[part]
     python = HERE / ".envs" / ("transformers" if packages == TRANSFORMERS else part) / "bin" / "python"
     subprocess.run([sys.executable, "-m", "venv", python.parents[1]], check=True)
-    subprocess.run([python, "-m", "pip", "install", "--quiet", *packages.split()], check=True, cwd=HERE)
+    for words in map(str.split, packages.split(";")):
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *words], check=True, cwd=HERE)
     paths = os.pathsep.join(map(str, HERE.parents[:2]))  # for the tests' helpers, and our reader of audio
     for script in scripts:
         words = [word.format(data=data) for word in script.split()]
