@@ -57,7 +57,7 @@ class Scorer:
         self, decode: Decode, memory: Tensor, memory_mask: Tensor, cache: Cache, temperature: float, pass_size: int
     ) -> None:
         self.decode, self.memory, self.memory_mask, self.cache = decode, memory, memory_mask, cache
-        self.temperature, self.pass_size = temperature, pass_size
+        self.temperature, self.pass_size, cache.private = temperature, pass_size, True
 
     def keep(self, rows: list[int]) -> None:
         self.memory, self.memory_mask = self.memory[rows], self.memory_mask[rows]

@@ -83,11 +83,12 @@ class LogMel(nn.Module):
     def forward(self, waveform: Tensor) -> Tensor:
         config, device = self.config, waveform.device
         window = torch.hann_window(config.window, device=device)
-        filters = mel_filters(config.mels, config.window, config.sample_rate).to(device)
+        # They are made in float64, which Apple's GPUs lack. A CUDA graph cannot copy them from the CPU.
+        filters = mel_filters(config.mels, config.window, config.sample_rate, device if waveform.is_cuda else None)
         with torch.autocast(device.type, enabled=False):
             spectra = torch.stft(waveform.float(), config.window, config.window_hop, window=window, return_complex=True)
             spectra = spectra.mT[:, :-1]  # [B, F, bins]
-            x = ((spectra.real.square() + spectra.imag.square()) @ filters.T).clamp(min=1e-10).log10()
+            x = ((spectra.real.square() + spectra.imag.square()) @ filters.T.to(device)).clamp(min=1e-10).log10()
         return (x.maximum(x.amax((1, 2), keepdim=True) - 8) + 4) / 4  # nothing is more than 80 dB below the peak
 
 
@@ -138,10 +139,8 @@ class WhisperEncoder(nn.Module):
         chosen, lengths = checked_layers(layers, len(self.layers)), checked_lengths(waveform, lengths)
         if (samples := waveform.shape[1]) > self.max_samples:
             raise ValueError(f"this encoder takes up to {self.max_samples} samples, not {samples}")
-        tail, most = self.config.tail, self.config.max_frames
-        frames = ((lengths + self.hop - 1) // self.hop + tail).clamp(max=most)
-        heard = self.with_silence(frames, silence)
-        size = sym_max(sym_min((samples + self.hop - 1) // self.hop + tail + self._silence(silence), most), 1)
+        frames = ((lengths + self.hop - 1) // self.hop + self.config.tail).clamp(max=self.config.max_frames)
+        heard, size = self.with_silence(frames, silence), self.size_for(samples, silence)
 
         # One frame to spare, where it fits, keeps the spectrogram's mirrored edge from a clip that ends near it.
         waveform = waveform.masked_fill(~length_mask(lengths, samples), 0)
@@ -162,6 +161,11 @@ class WhisperEncoder(nn.Module):
     def with_silence(self, frames: Tensor, silence: int | None = None) -> Tensor:
         """How many frames the layers attend to."""
         return (frames + self._silence(silence)).clamp(1, self.config.max_frames)
+
+    def size_for(self, samples: int, silence: int | None = None) -> int:
+        """T, for a batch of this many samples."""
+        size = (samples + self.hop - 1) // self.hop + self.config.tail + self._silence(silence)
+        return sym_max(sym_min(size, self.config.max_frames), 1)
 
     def _silence(self, frames: int | None) -> int:
         return self.config.silence if frames is None else frames
