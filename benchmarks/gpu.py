@@ -5,6 +5,7 @@ transformers writes as many tokens. SLU is made to write exactly 100, by banning
 """
 
 import argparse
+import json
 import statistics
 import time
 from dataclasses import dataclass, replace
@@ -125,8 +126,6 @@ class DictatedNLU(zoo.NLU):
 
 def shipped_tagging():
     """The default tagger's tokenizer and labels, without its weights."""
-    import json
-
     folder = ROOT / "checkpoints" / "nlu-en-fr"
     tagging = zoo.Tagging(**json.loads((folder / "tagging.json").read_bytes()))
     return zoo.tokenizer.Tokenizer((folder / "tokenizer.model").read_bytes()), tagging

@@ -139,7 +139,7 @@ class GraphedSpeechEncoder(Graphed):
 
 
 class GraphedHubert(GraphedSpeechEncoder, Hubert):
-    forward = Hubert.forward
+    forward: Any = Hubert.forward
 
     def hidden_states(self, waveform: Tensor, lengths: Tensor | None = None, *, layers: Any = None) -> Any:
         return self.states(waveform, lengths, layers)
@@ -149,7 +149,7 @@ class GraphedHubert(GraphedSpeechEncoder, Hubert):
 
 
 class GraphedConformer(GraphedSpeechEncoder, Conformer):
-    forward = Conformer.forward
+    forward: Any = Conformer.forward
 
     def hidden_states(self, waveform: Tensor, lengths: Tensor | None = None, *, layers: Any = None) -> Any:
         return self.states(waveform, lengths, layers)
@@ -160,7 +160,7 @@ class GraphedConformer(GraphedSpeechEncoder, Conformer):
 
 
 class GraphedWhisperEncoder(GraphedSpeechEncoder, WhisperEncoder):
-    forward = WhisperEncoder.forward
+    forward: Any = WhisperEncoder.forward
 
     def hidden_states(
         self, waveform: Tensor, lengths: Tensor | None = None, silence: int | None = None, *, layers: Any = None
@@ -175,7 +175,7 @@ class GraphedWhisperEncoder(GraphedSpeechEncoder, WhisperEncoder):
 
 
 class GraphedT5Encoder(Graphed, t5.Encoder):
-    def forward(self, x: Tensor, mask: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
         recorded, size = self.recorded(x), x.shape[1]
         if recorded is None or mask.numel() > GRAPHED_TOKENS * graphs.gibibytes(x.device):
             return t5.Encoder.forward(self, x, mask)
@@ -194,9 +194,7 @@ class GraphedDecoder(Graphed):
 
 
 class GraphedT5Decoder(GraphedDecoder, t5.Decoder):
-    def forward(  # type: ignore[override]
-        self, x: Tensor, mask: Tensor, memory: Tensor, memory_mask: Tensor, cache: Cache | None
-    ) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor, memory: Tensor, memory_mask: Tensor, cache: Cache | None) -> Tensor:
         def original(memory: Tensor, memory_mask: Tensor, cache: Cache | None, mask: Tensor, x: Tensor) -> Tensor:
             return t5.Decoder.forward(self, x, mask, memory, memory_mask, cache)
 

@@ -5,9 +5,10 @@ On a small input a GPU waits for Python, which takes longer to launch each kerne
 
 import operator
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cache
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -106,7 +107,7 @@ class Snapshot:
         hooked = _global_forward_hooks or _global_forward_pre_hooks or not untouched(modules, ours, any_gelu=True)
         self.recordable = not hooked and not any(each.training for each in modules)
 
-        self.views = [_global_forward_hooks.values(), _global_forward_pre_hooks.values()]
+        self.views: list[Iterable[Any]] = [_global_forward_hooks.values(), _global_forward_pre_hooks.values()]
         for own in map(vars, modules):
             tables = (own[name] for name in ("_modules", "_parameters", "_buffers", "_forward_hooks"))
             self.views += [table.values() for table in (own, *tables, own["_forward_pre_hooks"])]
