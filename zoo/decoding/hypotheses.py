@@ -80,15 +80,16 @@ class Scorer:
         past, width = self.cache.size, max(map(len, rows))
         mask, slots = np.zeros((len(rows), width, past + width), bool), np.arange(past, past + width)
         mask[:, :, past:] = np.eye(width, dtype=bool)  # padding sees only itself
+        causal = np.tri(width, dtype=bool)
         for path, row, start, end in spans:
+            mask[row, start:end, path.slots] = True
+            mask[row, start:end, past + start : past + end] = causal[start:end, start:end]
             path.slots = np.concatenate([path.slots, slots[start:end]])
-            for place in range(start, end):
-                mask[row, place][path.slots[: len(path.slots) - (end - place)]] = True
 
         device = self.memory.device
         ids = torch.tensor([row + [0] * (width - len(row)) for row in rows], device=device)
         logits = self.decode(ids, self.memory, self.memory_mask, self.cache, torch.from_numpy(mask).to(device)).float()
-        log_probs = (logits if self.temperature == 1 else logits / self.temperature).log_softmax(-1).cpu().numpy()
+        log_probs = _on_host((logits if self.temperature == 1 else logits / self.temperature).log_softmax(-1))
         for path, row, _, end in spans:
             path.log_probs = log_probs[row, end - len(path.draft) - 1 : end]
 
@@ -103,3 +104,8 @@ class Scorer:
             for beam, slots in zip(beams, used, strict=True):
                 for path in beam:
                     path.slots = slots.searchsorted(path.slots)
+
+
+def _on_host(x: Tensor) -> np.ndarray:
+    """A GPU copies a large vocabulary's scores several times as fast into pinned memory."""
+    return (torch.empty(x.shape, pin_memory=True).copy_(x) if x.is_cuda else x.cpu()).numpy()
