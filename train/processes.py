@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,8 +17,6 @@ from torch import Tensor, nn
 from zoo import runtime
 from zoo.errors import ZooError
 from zoo.models.hubert import Hubert
-
-Value = TypeVar("Value")
 
 PATIENCE = timedelta(hours=2)  # one process may read its data, or score its share, far more slowly than another
 
@@ -45,14 +43,14 @@ class Processes:
             dist.all_reduce(values)
         return values
 
-    def gathered(self, value: Value) -> list[Value]:
+    def gathered[Value](self, value: Value) -> list[Value]:
         """Each process's value, in order of rank."""
         values = [value] * self.count
         if self.count > 1:
             dist.all_gather_object(values, value)
         return values
 
-    def from_first(self, action: Callable[[], Value]) -> Value:
+    def from_first[Value](self, action: Callable[[], Value]) -> Value:
         """The first process acts, and all get its result or its error. So only it needs to see the output folder."""
         outcome: list[Any] = [None, None]
         try:

@@ -3,7 +3,7 @@
 import json
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from zoo.errors import CheckpointError, OptionError
 
@@ -33,7 +33,7 @@ class State:
         return {"training_state_version": str(VERSION), "state": json.dumps(asdict(self))}
 
     @classmethod
-    def parse(cls, metadata: dict[str, str], where: Path) -> "State":
+    def parse(cls, metadata: dict[str, str], where: Path) -> Self:
         if (version := metadata.get("training_state_version")) != str(VERSION):
             raise CheckpointError(f"{where}: training state version {version} is not {VERSION}; upgrade speech-zoo")
         try:

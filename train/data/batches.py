@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
@@ -28,7 +28,7 @@ class Batch(NamedTuple):
     problems: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, examples: Sequence[Example], inputs: Sequence[Tensor], problems: Sequence[str] = ()) -> "Batch":
+    def of(cls, examples: Sequence[Example], inputs: Sequence[Tensor], problems: Sequence[str] = ()) -> Self:
         inputs = [row for row in inputs if len(row)] or inputs
         padded, lengths = pad_sequence(list(inputs), batch_first=True), torch.tensor([len(row) for row in inputs])
         return cls([example._replace(source=None) for example in examples], padded, lengths, tuple(problems))
@@ -37,7 +37,7 @@ class Batch(NamedTuple):
     def targets(self) -> list[Any]:
         return [example.target for example in self.examples]
 
-    def to(self, device: torch.device) -> "Batch":
+    def to(self, device: torch.device) -> Self:
         return self._replace(inputs=self.inputs.to(device), lengths=self.lengths.to(device))
 
 

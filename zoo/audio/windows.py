@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
 import torch
@@ -34,7 +34,7 @@ class Windowing:
         if not 0 <= 2 * self.overlap <= self.size <= self.whole or not self.size:
             raise ValueError("windows need 0 <= 2 * overlap <= size <= whole, and some size")
 
-    def within(self, seconds: float) -> "Windowing":
+    def within(self, seconds: float) -> Self:
         """For an encoder that takes no more than this."""
         if seconds >= self.whole and (not self.overlap or seconds >= LAST_WINDOW * self.size):
             return self

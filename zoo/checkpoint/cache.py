@@ -13,15 +13,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Generic, TypeVar
 
 from ..errors import CheckpointError, reason
 from . import format, int8
 
 # Raise this when a converter's output, or the rounding to int8, changes, so that older conversions are made again.
 CONVERTERS_VERSION = 1
-
-Item = TypeVar("Item")
 
 
 def root() -> Path:
@@ -48,7 +45,7 @@ def local_version(source: Path) -> str:
 
 
 @dataclass(frozen=True)
-class Store(Generic[Item]):
+class Store[Item]:
     """How one kind of thing is kept in a folder."""
 
     read: Callable[[Path], Item]

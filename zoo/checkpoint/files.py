@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from dataclasses import fields
 from operator import attrgetter
 from pathlib import Path
-from typing import IO, Any, Literal, TypeVar
+from typing import IO, Any, Literal
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -25,8 +25,6 @@ from ..models.mu2slam import Mu2SLAM
 from ..models.t5 import T5
 from ..models.whisper import Whisper
 from ..tokenizer import Tokenizer
-
-Config = TypeVar("Config")
 
 TAGGING = "tagging.json"  # ours, but it may also be put beside a foreign checkpoint's files
 STAGING = ".saving-"  # starts the name of a folder for files that are not yet whole
@@ -177,7 +175,9 @@ def _shape(tensor: Tensor) -> str:
     return f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
 
 
-def make_config(kind: type[Config], values: Any, where: Path, spelled: Mapping[str, str] | None = None) -> Config:
+def make_config[Config](
+    kind: type[Config], values: Any, where: Path, spelled: Mapping[str, str] | None = None
+) -> Config:
     """Fill a dataclass from JSON values. `spelled` has the file's own names for the fields, for messages."""
     if not isinstance(values, dict):
         raise CheckpointError(f"{where}: the options of {kind.__name__} are missing")

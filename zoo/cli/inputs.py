@@ -5,8 +5,8 @@ import sys
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
+from itertools import batched
 
-from ..tasks.batching import chunks
 from ..tasks.inputs import Input
 
 PAGE = 256
@@ -17,7 +17,7 @@ class Inputs:
         self._file = tempfile.SpooledTemporaryFile(1 << 20)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._starts, self._count = list[int](), 0
-        for page in chunks(inputs, PAGE):
+        for page in batched(inputs, PAGE):
             self._starts.append(self._file.tell())
             self._count += len(page)
             # An open file cannot be pickled, so standard input is put back on the way out.

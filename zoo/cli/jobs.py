@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Generic, Protocol, TypeVar
+from typing import Protocol
 
 from .. import __version__
 from ..checkpoint.cache import digest, local_version
@@ -22,8 +22,7 @@ class HasSource(Protocol):
     def source(self) -> str: ...
 
 
-Item = TypeVar("Item", bound=HasSource)
-Work = Callable[[Iterator[Item]], Iterator[Row]]
+type Work[Item] = Callable[[Iterator[Item]], Iterator[Row]]
 """Loads a model, and gives a row for each input."""
 Claim = Callable[[Path], None]
 """Is called before a file is written, so that the job knows it for its own after a stop."""
@@ -31,7 +30,7 @@ Claim = Callable[[Path], None]
 INCIDENTAL = ("overwrite", "device", "batch_size")  # options that a rerun may change, as after running out of memory
 
 
-class Job(Generic[Item]):
+class Job[Item: HasSource]:
     """Its methods run it, and say whether any input failed."""
 
     def __init__(self, args: Namespace) -> None:

@@ -14,7 +14,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, Self
 
 from filelock import FileLock, Timeout
 
@@ -44,7 +44,7 @@ class Journal:
         self._files: tuple[IO[bytes], IO[bytes]] | None = None
         self._stack = ExitStack()
 
-    def __enter__(self) -> "Journal":
+    def __enter__(self) -> Self:
         self.folder.mkdir(parents=True, exist_ok=True)
         try:
             self._stack.enter_context(FileLock(self.lock, timeout=0))

@@ -3,7 +3,7 @@
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Collection, Iterable, Iterator
-from itertools import chain
+from itertools import batched, chain
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,7 @@ from tqdm import tqdm
 from ..checkpoint.cache import digest
 from ..checkpoint.files import replacing
 from ..errors import ZooError, reason
-from ..tasks.batching import chunks
 from ..tasks.inputs import Input, expand, is_collection
-from ..tasks.task import Result
 from .inputs import Inputs
 from .jobs import Claim, Job
 from .journal import Row
@@ -33,7 +31,7 @@ def load(task: Any, model: str | None, args: Namespace, **options: Any) -> Any:
     return task.load(model, device=args.device, precision=args.precision, **options)
 
 
-def reported(outcome: Result) -> Result:
+def reported[Result](outcome: Result) -> Result:
     if isinstance(outcome, ZooError):
         tqdm.write(f"zoo: {outcome}", sys.stderr)
     return outcome
@@ -44,7 +42,7 @@ def results(
 ) -> Iterator[tuple[str, Any]]:
     """Each input's source, and its result or error. `with_texts` gives the task what is said in each, too."""
     with progress_bar(inputs, len(inputs)) as advance:
-        for items in chunks(inputs, CALL):
+        for items in batched(inputs, CALL):
             good = [item for item in items if not isinstance(item.audio, ZooError)]
             texts = {"texts": [item.text for item in good]} if with_texts else {}
             found = each([i.audio for i in good], progress=advance, batch_size=args.batch_size, **texts, **options)

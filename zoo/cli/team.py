@@ -8,14 +8,12 @@ import os
 import time
 from collections.abc import Iterable, Iterator
 from itertools import chain, count, islice
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from ..errors import OptionError
 from .journal import Row
-
-Item = TypeVar("Item")
 
 END = None  # follows each process's rows; the first to come up in turn follows the last row of all
 MEETING_SECONDS = 300
@@ -54,7 +52,7 @@ class Team:
     def hear(self, name: str) -> Any:
         return self._get(name)
 
-    def share(self, items: Iterable[Item]) -> Iterator[Item]:
+    def share[Item](self, items: Iterable[Item]) -> Iterator[Item]:
         return islice(items, self.rank, None, self.size)
 
     def send(self, rows: Iterable[Row]) -> None:

@@ -89,9 +89,9 @@ class Path:
     def _spell(
         self, classes: np.ndarray, values: np.ndarray, offset: int, words: list[Word], marks: list[tuple[int, int]]
     ) -> None:
-        edges = np.ones(len(classes) + 1, bool)
-        edges[1:-1] = classes[1:] != classes[:-1]
-        edges = edges.nonzero()[0]
+        changes = np.ones(len(classes) + 1, bool)
+        changes[1:-1] = classes[1:] != classes[:-1]
+        edges = changes.nonzero()[0]
         peaks, frames = np.maximum.reduceat(values, edges[:-1]).tolist(), (edges + offset).tolist()
         runs = zip(
             map(self.spellings.__getitem__, classes[edges[:-1]].tolist()), frames, frames[1:], peaks, strict=False

@@ -11,7 +11,7 @@ An utterance gives the same output alone as in any batch. Frames past its length
 import math
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, Self
 
 import torch
 import torch.nn.functional as F
@@ -122,7 +122,7 @@ class LogMel(nn.Module):
         places, last = (torch.arange(x.shape[1], device=x.device) - half).abs(), lengths[:, None] - 1
         return x.gather(1, half + (last - (last - places).abs()).clamp(min=0))
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "LogMel":
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follow a model to its device but not to half precision: a rounded window leaks into the quiet bins."""
         return super()._apply(
             lambda x: x.to(moved.device, torch.float32) if (moved := fn(x)).element_size() < 4 else moved

@@ -6,7 +6,6 @@ layer's place, name and hooks, so there is still one forward pass, the model's o
 
 from collections import Counter
 from collections.abc import Callable, Collection
-from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -33,12 +32,11 @@ __all__ = [
     "unpack",
 ]
 
-Model = TypeVar("Model", bound=nn.Module)
 
 PRECISIONS = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16, "int8": torch.float32}
 
 
-def place(model: Model, device: str | torch.device, precision: str) -> Model:
+def place[Model: nn.Module](model: Model, device: str | torch.device, precision: str) -> Model:
     """Move a model to a device and a precision, in place."""
     device = checked_place(device, precision)
     if precision != "int8":
@@ -71,7 +69,7 @@ def checked_device(device: str | torch.device) -> torch.device:
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def pack(model: Model, *, leave: Collection[nn.Module] = ()) -> Model:
+def pack[Model: nn.Module](model: Model, *, leave: Collection[nn.Module] = ()) -> Model:
     """Speed up a model's inference on the device that it is on, in place, and put it in evaluation mode.
 
     The model can still be used in every way. A layer whose weight is reached for runs slower until packed again.
@@ -119,7 +117,7 @@ def some_outputs(layer: nn.Module, chosen: Tensor) -> Callable[[Tensor], Tensor]
     return lambda x: onednn.linear(x, weight) if fast and x.dtype == weight.dtype else F.linear(x, weight)
 
 
-def unpack(model: Model) -> Model:
+def unpack[Model: nn.Module](model: Model) -> Model:
     """Undo `pack`, in place: every layer is ordinary again, with exactly its old weights."""
     for module in model.modules():
         if isinstance(module, Twin):

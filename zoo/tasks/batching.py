@@ -4,8 +4,8 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from itertools import groupby, islice
-from typing import Any, TypeVar
+from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +15,6 @@ from ..audio import Audio, Segment, name_of, stream
 from ..audio.windows import TooLong, Windowing
 from ..errors import AudioError
 
-Item = TypeVar("Item")
 Forward = Callable[[Tensor, Tensor], Sequence[Any]]
 """Samples [B, N] and their lengths [B] -> each row's output, or None where the model gives NaN."""
 Encode = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -106,7 +105,7 @@ class Batcher:
         return pool
 
 
-def read_ahead(pools: Iterator[Item], inputs: Iterable[Audio]) -> Iterator[Item]:
+def read_ahead[Item](pools: Iterator[Item], inputs: Iterable[Audio]) -> Iterator[Item]:
     """For a list of files, a thread reads the next pool while the caller works on this one.
 
     Other inputs stay on this thread: a generator may delete each file as it gives the next, and a pipe may block.
@@ -153,11 +152,6 @@ def encode_clips(encode: Encode, waveform: Tensor, lengths: Tensor) -> tuple[Ten
 
 def _length(window: Window) -> int:
     return len(window.samples)
-
-
-def chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
-    remaining = iter(items)
-    return iter(lambda: list(islice(remaining, size)), [])
 
 
 def _outcome(window: Window) -> tuple[int, Any]:

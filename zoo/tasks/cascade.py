@@ -2,7 +2,8 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from itertools import batched
+from typing import Any, Self
 
 import torch
 
@@ -10,7 +11,6 @@ from ..audio import Audio, name_of
 from ..errors import InputError, TextError, ZooError
 from ..transcript import Transcript
 from .asr import ASR
-from .batching import chunks
 from .default_asr import CommandASR
 from .languages import OTHERS, chosen, find, primary
 from .nlu import NLU, Annotation
@@ -36,7 +36,7 @@ class Cascade(AudioCalls[Annotation]):
         self.asr, self.nlu = asr, nlu
 
     @classmethod
-    def load(cls, *, device: str | torch.device = "auto", precision: str = "float32") -> "Cascade":
+    def load(cls, *, device: str | torch.device = "auto", precision: str = "float32") -> Self:
         """The default models, for English and French commands."""
         return cls(CommandASR(device, precision), NLU.load(device=device, precision=precision))
 
@@ -65,12 +65,12 @@ class Cascade(AudioCalls[Annotation]):
         # A list stays one, so that it can be read ahead.
         recordings = list(map(named, inputs)) if isinstance(inputs, list | tuple) else map(named, inputs)
         hearing |= {"sample_rate": sample_rate, "batch_size": batch_size, "progress": progress}
-        for outcomes in chunks(self.asr.each(recordings, **hearing), batch_size or BATCH_SIZE):
+        for outcomes in batched(self.asr.each(recordings, **hearing), batch_size or BATCH_SIZE):
             for result in self._annotated(outcomes, batch_size=batch_size, beam=beam, unconstrained=unconstrained):
                 name = names.popleft()
                 yield TextError(f"{name}: its transcript {result}") if isinstance(result, TextError) else result
 
-    def _annotated(self, outcomes: list[Any], **options: Any) -> Iterator[Annotation | InputError]:
+    def _annotated(self, outcomes: tuple[Any, ...], **options: Any) -> Iterator[Annotation | InputError]:
         taggers = [outcome if isinstance(outcome, InputError) else self._tagger(outcome) for outcome in outcomes]
         annotations = {
             nlu: nlu.each([outcome for outcome, own in zip(outcomes, taggers, strict=True) if own is nlu], **options)

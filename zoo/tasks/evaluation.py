@@ -5,14 +5,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
 
 from ..audio import Segment
 from ..errors import ManifestError
 from ..text import manifest
 from ..text.manifest import Row
-
-Prediction = TypeVar("Prediction")
 
 # These come before `text`, which is the reference where a file has both.
 PREDICTION_FIELDS = ("pred_text", "prediction", "hypothesis", "hyp")
@@ -63,7 +60,9 @@ def _stored(rows: Sequence[Row], path: str, prediction: Callable[[Row], object])
         yield next(iter(found)) if len(found) == 1 else ManifestError(f"{row.audio}: {problem} in {path}")
 
 
-def by_recording(rows: Iterable[Row], predictions: Iterable[tuple[Row, Prediction]]) -> Iterator[set[Prediction]]:
+def by_recording[Prediction](
+    rows: Iterable[Row], predictions: Iterable[tuple[Row, Prediction]]
+) -> Iterator[set[Prediction]]:
     """For each row, the predictions for the same recording.
 
     That is the same file. Where a prediction's path leads nowhere from here, because it was made in

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -37,7 +38,7 @@ class Features(SpeechTask[dict[str, Tensor]]):
         layers: Iterable[int] | None = None,
         device: str | torch.device = "auto",
         precision: str = "float32",
-    ) -> "Features":
+    ) -> Self:
         """Load the default model, or a catalog name, Hub id, folder or .nemo file, and pack it for inference."""
         loaded = checkpoint.load(
             checkpoint.DEFAULT_MODEL if model is None else model, device=device, precision=precision

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Self
 
 import torch
 
@@ -40,7 +41,7 @@ class Generator(T5Task[Generation]):
         *,
         device: str | torch.device = "auto",
         precision: str = "float32",
-    ) -> "Generator":
+    ) -> Self:
         """Load the default model, or a catalog name, Hub id or folder, and pack it for inference."""
         return cls(runtime.pack(load_t5(DEFAULT_MODEL if model is None else model, "generation", device, precision)))
 

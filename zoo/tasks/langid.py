@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -65,7 +66,7 @@ class LangID(SpeechTask[Identification]):
         *,
         device: str | torch.device = "auto",
         precision: str = "float32",
-    ) -> "LangID":
+    ) -> Self:
         """Load the default model, or a catalog name, Hub id, folder or .nemo file, and pack it for inference."""
         name = DEFAULT_MODEL if model is None else model
         loaded = runtime.pack(load_model(name, (Classifier, Whisper), "language ID", device, precision))

@@ -4,7 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 from ..errors import ManifestError
 from ..text import annotations, manifest
@@ -26,7 +26,7 @@ class References:
     """How many rows were left out for having no intent."""
 
     @classmethod
-    def read(cls, path: str, split: str | None = None) -> "References":
+    def read(cls, path: str, split: str | None = None) -> Self:
         examples = list(annotations.read(path))
         if split := manifest.scored_partition(path, (example.record for example in examples), split):
             examples = [example for example in examples if example.record.partition == split]

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Self
 
 import torch
 from torch import nn
@@ -72,7 +73,7 @@ class NLU(T5Task[Annotation]):
         *,
         device: str | torch.device = "auto",
         precision: str = "float32",
-    ) -> "NLU":
+    ) -> Self:
         """Load the default model, or a catalog name, Hub id or folder, and pack it for inference."""
         model = DEFAULT_MODEL if model is None else model
         loaded = load_t5(model, "tagging", device, precision)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -65,7 +65,7 @@ class SLU(SpeechTask[Semantics]):
         *,
         device: str | torch.device = "auto",
         precision: str = "float32",
-    ) -> "SLU":
+    ) -> Self:
         """Load the default model, or a catalog name, Hub id, folder or .nemo file, and pack it for inference."""
         model = DEFAULT_MODEL if model is None else model
         loaded = load_model(model, Seq2Seq, "end-to-end SLU", device, precision)

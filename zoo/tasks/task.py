@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Generic, TypeVar, overload
+from typing import Any, overload
 
 import numpy as np
 import torch
@@ -21,9 +21,6 @@ from ..models.t5 import T5
 from ..models.whisper import Whisper
 from .batching import Batcher, Forward
 
-Result = TypeVar("Result")
-Model = TypeVar("Model", bound=nn.Module)
-
 SILENCE = 2.0**-15  # one step of 16-bit audio
 MIN_SECONDS = 0.2
 SECONDS_PER_GIBIBYTE = 8  # of audio in a batch on a GPU, which fills up to a fifth of it
@@ -37,7 +34,7 @@ KINDS: dict[type, str] = {
 }
 
 
-class AudioCalls(Generic[Result]):
+class AudioCalls[Result]:
     """Calls on one recording or many, for a subclass that has `each`."""
 
     @overload
@@ -61,7 +58,7 @@ class AudioCalls(Generic[Result]):
         raise NotImplementedError
 
 
-class SpeechTask(AudioCalls[Result]):
+class SpeechTask[Result](AudioCalls[Result]):
     """A subclass says what to compute for a batch, and how a recording's windows make its result."""
 
     windowing = Windowing()
@@ -132,7 +129,7 @@ class SpeechTask(AudioCalls[Result]):
                 yield error
 
 
-def load_model(
+def load_model[Model: nn.Module](
     name: str | os.PathLike[str],
     kind: type[Model] | tuple[type[Model], ...],
     purpose: str,
@@ -169,7 +166,7 @@ def check_call(inputs: object, batch_size: int | None) -> None:
         raise OptionError(f"batch_size must be at least 1, not {batch_size}")
 
 
-def one_or_all(outcomes: Iterable[Result | InputError], single: bool) -> Result | list[Result]:
+def one_or_all[Result](outcomes: Iterable[Result | InputError], single: bool) -> Result | list[Result]:
     results, finished = list(outcomes), []
     for result in results:
         if isinstance(result, InputError):

@@ -4,7 +4,8 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar, overload
+from itertools import batched
+from typing import Any, overload
 
 import numpy as np
 import torch
@@ -15,10 +16,9 @@ from ..decoding.search import Hypothesis, Options, Request, search
 from ..errors import CheckpointError, TextError, ZooError
 from ..models.t5 import T5
 from ..tokenizer import Tokenizer
-from .batching import GIVES_NAN, chunks, encode_in_groups
+from .batching import GIVES_NAN, encode_in_groups
 from .task import check_call, evaluating, is_single, load_model, one_or_all
 
-Result = TypeVar("Result")
 Searched = Callable[[list[Tensor], list[Request]], list[list[Hypothesis]]]
 """A batch of sources, longest first, and what to search for -> the hypotheses of each."""
 
@@ -29,14 +29,14 @@ MAX_PADDING = 32  # tokens, which cost about as much as one more pass of the enc
 
 
 @dataclass(frozen=True)
-class Query(Generic[Result]):
+class Query[Result]:
     text: str
     source: list[int]
     request: Request
     finish: Callable[[list[Hypothesis]], Result]
 
 
-class TextTask(Generic[Result]):
+class TextTask[Result]:
     """A subclass turns each text into a query for the search."""
 
     model: nn.Module
@@ -87,8 +87,8 @@ class TextTask(Generic[Result]):
             return pool
 
         # With batches of one there is nothing to sort, so each answer can come before the next text is read.
-        pools = chunks(map(planned, texts), 1 if size == 1 else POOL)
-        return (result for pool in pools for result in finish(pool))
+        pools = batched(map(planned, texts), 1 if size == 1 else POOL)
+        return (result for pool in pools for result in finish(list(pool)))
 
     @torch.inference_mode()
     def _search(self, searched: Searched, queries: Sequence[Query[Result]]) -> list[list[Hypothesis]]:
@@ -97,7 +97,7 @@ class TextTask(Generic[Result]):
             return searched(sources, [query.request for query in queries])
 
 
-class T5Task(TextTask[Result]):
+class T5Task[Result](TextTask[Result]):
     model: T5
 
     def __init__(self, model: nn.Module) -> None:

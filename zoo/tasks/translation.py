@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -24,8 +24,6 @@ from .batching import encode_clips, encode_in_groups
 from .languages import chosen
 from .task import SpeechTask, is_audible, load_model
 from .text_task import MAX_PADDING, Query, TextTask, check_length, checked_text, quoted
-
-Task = TypeVar("Task", bound="Translator")
 
 LABEL = "label"  # in place of a target language
 # A decoder that has lost its way would go on to its last position, so the source sets the limit.
@@ -104,12 +102,12 @@ class Translator:
 
     @classmethod
     def load(
-        cls: type[Task],
+        cls,
         model: str | os.PathLike[str],
         *,
         device: str | torch.device = "auto",
         precision: str = "float32",
-    ) -> Task:
+    ) -> Self:
         """Load a folder or Hub id, and pack it for inference. No Mu2SLAM is public, so there is no default."""
         return cls(runtime.pack(load_model(model, Mu2SLAM, "translation", device, precision)))
 

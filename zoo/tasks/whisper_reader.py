@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -48,7 +48,7 @@ class Heard:
     language: str
     peaks: tuple[int, ...] = ()  # where the decoder looked for its tokens
 
-    def moved(self, frames: int) -> "Heard":
+    def moved(self, frames: int) -> Self:
         return replace(self, start=self.start + frames, end=self.end + frames)
 
 
@@ -180,7 +180,7 @@ class WhisperReader:
         # In a long silence the attention is mere noise, which the warping would follow.
         kept = np.flatnonzero(pauses.near(sound, reach).numpy())
         kept = kept if len(kept) >= FRAMES_PER_TOKEN * len(ids) else np.arange(len(sound))
-        starts, peaks = (kept[places] for places in timing.token_frames(attention[:, :, kept]))
+        starts, peaks = (kept[places] for places in timing.token_frames(attention[:, :, torch.from_numpy(kept)]))
         sounding, found = sound.numpy(), list[Heard]()
         for text, first, last in timing.words([self.prompts.tokenizer.spell(token) for token in ids]):
             # The path gives every frame to some token, the pauses too.

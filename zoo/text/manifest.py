@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, TextIO, TypeVar
+from typing import Any, TextIO
 
 from ..audio.segment import Segment
 from ..errors import ManifestError, OptionError, reason
@@ -27,7 +27,6 @@ MAX_ROW_CHARACTERS, MAX_BLANK_LINES = 32 << 20, 100_000
 _SPACES = re.compile(r"\s*")
 _UNTIDY = re.compile(r"^[~.]|/[./]|/$" if os.sep == "/" else "")
 
-Item = TypeVar("Item")
 Starts = dict[str | Segment, Any]  # the `start` of each recording that a manifest has listed so far
 
 
@@ -100,7 +99,7 @@ def records(
         yield Unreadable(f"{path}: {reason(error)}")
 
 
-def strictly(rows: Iterable[Item | ManifestError]) -> Iterator[Item]:
+def strictly[Item](rows: Iterable[Item | ManifestError]) -> Iterator[Item]:
     """A score over only some rows would mislead, so a bad one is an error."""
     for row in rows:
         if isinstance(row, ManifestError):
