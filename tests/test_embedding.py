@@ -94,6 +94,12 @@ def test_a_copy_loads_and_saves_our_checkpoints(project, packages, folders):
     run(ONLY + script, packages, *(REFERENCES / folder for folder in folders), cwd=project)
 
 
+def test_loading_leaves_out_torchs_slow_imports():
+    folders = ["format_1", "format_1_whisper", "format_1_nemo/langid", "format_1_t5", "format_1_mu2slam"]
+    script = "import sys, zoo; [zoo.load(each) for each in sys.argv[1:]]; assert 'sympy' not in sys.modules"
+    run(script, *(REFERENCES / folder for folder in folders))
+
+
 def test_importing_and_transcribing_change_no_global_state():
     run(STATE, REFERENCES / "format_1", A)
 

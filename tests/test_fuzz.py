@@ -203,7 +203,7 @@ def test_absurd_sizes_under_a_memory_cap(tmp_path):
         sparse("zeros.csv"): "longer than",
         endless("blank.jsonl.gz", b"", b"\n"): "blank lines",
         endless("spaces.json.gz", b"[", b" "): "too long",
-        endless("deep.json.gz", b"", b"["): "recursion",
+        endless("deep.json.gz", b"", b"["): "nested too deeply",
         written("colons.jsonl", json.dumps({"intent": "a", "annot_utt": "[" + "a:" * 10**6})): "not part of",
         written("quotes.jsonl", json.dumps({"text": "{'scenario': '" + "\\'" * 10**6})): "does not parse",
         written("span.jsonl", '{"tokens": [], "entities": [{"type": "a", "span": [Infinity]}]}'): "malformed",

@@ -40,4 +40,6 @@ def reason(error: BaseException) -> str:
     """What went wrong, without the error number and file name that system errors add."""
     if isinstance(error, MemoryError):
         return "too large for the memory that is free"
+    if isinstance(error, RecursionError):
+        return "nested too deeply"
     return getattr(error, "strerror", None) or str(error).strip().partition("\n")[0] or type(error).__name__

@@ -4,7 +4,6 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from ..errors import CheckpointError
@@ -16,7 +15,7 @@ from ..models.t5 import T5, T5Config
 from ..models.transformer import TransformerConfig
 from ..models.whisper import Whisper, WhisperConfig, WhisperEncoder
 from ..runtime import kind_of
-from .files import make_config, tied_embedding
+from .files import make_config, tied_embedding, without_weights
 
 REMOVED = "removed"
 
@@ -47,7 +46,7 @@ def build(config: dict[str, Any], attributes: dict[str, Any], where: Path) -> nn
         module, kind = TYPES[section][options["type"]]
         return module, make_config(kind, {name: value for name, value in options.items() if name != "type"}, where)
 
-    with torch.device("meta"):
+    with without_weights():
         module, options = part("model" if "model" in config else "encoder")
         if "head" not in config:
             return module(options)

@@ -18,6 +18,7 @@ from typing import IO, Any, Literal
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ..errors import CheckpointError, reason
 from ..models.heads import Seq2Seq
@@ -105,6 +106,23 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.replace(path)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+class _NoInitialisation(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(function, "__module__", None) == nn.init.__name__:
+            return kwargs["tensor"]
+        return function(*args, **(kwargs or {}))
+
+
+@contextmanager
+def without_weights() -> Iterator[None]:
+    """Modules built within are skeletons on the meta device.
+
+    Even there, random values cost half a second: torch imports sympy for them.
+    """
+    with torch.device("meta"), _NoInitialisation():
+        yield
 
 
 def tied_embedding(model: nn.Module) -> str | None:

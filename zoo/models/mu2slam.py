@@ -82,7 +82,7 @@ class SpeechTokenizer(nn.Module):
     def __init__(self, config: Mu2SLAMConfig) -> None:
         super().__init__()
         self.stack = config.subsampling
-        self.codebook = nn.Buffer(torch.randn(config.speech_ids, self.stack * config.mels))
+        self.codebook = nn.Buffer(nn.init.normal_(torch.empty(config.speech_ids, self.stack * config.mels)))
 
     def forward(self, mels: Tensor) -> Tensor:
         with torch.autocast(mels.device.type, enabled=False):
@@ -97,8 +97,10 @@ class Mu2SLAM(nn.Module):
         super().__init__()
         self.config, self.tokenizer, dim = config, tokenizer, config.dim
         self.speech_tokenizer = SpeechTokenizer(config)
-        self.language_embedding = nn.Parameter(torch.randn(len(config.languages), dim) * dim**-0.5 / 2)
-        self.modality_embedding = nn.Parameter(torch.randn(len(Modality), dim) * dim**-0.5 / 2)
+        self.language_embedding = nn.Parameter(torch.empty(len(config.languages), dim))
+        self.modality_embedding = nn.Parameter(torch.empty(len(Modality), dim))
+        for embedding in (self.language_embedding, self.modality_embedding):
+            nn.init.normal_(embedding, std=dim**-0.5 / 2)
         self.encoder = Conformer(config.for_encoder())
         self.decoder = TransformerDecoder(config.for_decoder())  # whose embedding is the encoder's too
         self.output = nn.Linear(dim, config.text_ids + config.speech_ids)

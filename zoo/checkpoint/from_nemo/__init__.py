@@ -5,7 +5,6 @@ import re
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ...errors import CheckpointError, reason
@@ -14,7 +13,7 @@ from ...models.heads import CTC, Classifier, ClassifierConfig, CTCConfig, Seq2Se
 from ...models.transformer import TransformerConfig
 from ...tokenizer import Tokenizer
 from ...vocabulary import Vocabulary
-from ..files import assign_renamed, look_up, make_config, make_labels, make_tokenizer, some
+from ..files import assign_renamed, look_up, make_config, make_labels, make_tokenizer, some, without_weights
 from ..from_transformers import has_known_config
 from . import archive, options
 from .archive import Archive
@@ -97,7 +96,7 @@ def convert(path: Path) -> nn.Module:
     if not bare and kind not in HEADS:
         raise CheckpointError(f"{path}: {target} with the decoder {kind} is not implemented, only {', '.join(HEADS)}")
     try:
-        with torch.device("meta"):
+        with without_weights():
             encoder = Conformer(_encoder_config(source))
             model, head_names = (encoder, {}) if bare else HEADS[kind](encoder, source)
     except CheckpointError:

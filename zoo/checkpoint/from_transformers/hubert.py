@@ -12,7 +12,7 @@ from ...errors import CheckpointError
 from ...models.heads import CTC, CTCConfig
 from ...models.hubert import Hubert, HubertConfig
 from ...vocabulary import Vocabulary
-from ..files import assign_renamed, look_up, make_config, read_json, some
+from ..files import assign_renamed, look_up, make_config, read_json, some, without_weights
 from .reading import added_tokens, check_options, feature_settings, optional_json, read_weights, translate
 
 # Our field: their option. Where a config leaves one out, their default and ours agree.
@@ -107,7 +107,7 @@ def convert(config: dict[str, Any], folder: Path) -> nn.Module:
     weights_file, tensors = read_weights(folder)
     tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(PRETRAINING_TENSORS)}
 
-    with torch.device("meta"):
+    with without_weights():
         encoder = Hubert(encoder_config)
         model: nn.Module = encoder
         if "lm_head.weight" in tensors or "ForCTC" in str(config.get("architectures")):

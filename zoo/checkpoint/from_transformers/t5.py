@@ -4,12 +4,11 @@ import re
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from ...models.t5 import T5, T5Config
 from ...tagging import Tagging
-from ..files import TAGGING, assign_renamed, look_up, make_config
+from ..files import TAGGING, assign_renamed, look_up, make_config, without_weights
 from .reading import check_options, drop_copies, optional_json, read_weights, translate
 from .tokenizer import read_tokenizer
 
@@ -89,7 +88,7 @@ def convert(config: dict[str, Any], folder: Path) -> nn.Module:
     drop_copies(tensors, SHARED, COPIES_OF_SHARED[:2] if untied else COPIES_OF_SHARED)
     ours = make_config(T5Config, _options(config, tied=HEAD not in tensors and not untied), where, OPTIONS)
 
-    with torch.device("meta"):
+    with without_weights():
         model = T5(ours, read_tokenizer(folder, config.get("tokenizer_class"), ours.vocabulary_size))
     model.tagging = make_config(Tagging, optional_json(folder / TAGGING, {}), folder / TAGGING)
     table = name_table(ours)

@@ -4,13 +4,12 @@ import re
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from ...byte_pairs import BytePairTokenizer
 from ...errors import CheckpointError, reason
 from ...models.whisper import Whisper, WhisperConfig
-from ..files import assign_renamed, look_up, make_config, read_json
+from ..files import assign_renamed, look_up, make_config, read_json, without_weights
 from .reading import (
     added_tokens,
     check_allowed,
@@ -89,7 +88,7 @@ def convert(config: dict[str, Any], folder: Path) -> nn.Module:
     ours = make_config(WhisperConfig, _options(config, tokenizer, folder), where, spelled)
     if tokenizer is not None and len(tokenizer.pieces) > ours.vocabulary_size:
         raise CheckpointError(f"{folder}: the tokenizer has more tokens than the model's {ours.vocabulary_size}")
-    with torch.device("meta"):
+    with without_weights():
         model = Whisper(ours, tokenizer)
 
     weights_file, stored = read_weights(folder)
