@@ -27,7 +27,8 @@ SHOWN = (
 
 
 def install_peers(python=PEERS, requirements="peers.txt"):
-    subprocess.run([sys.executable, "-m", "venv", python.parents[1]], check=True)
+    base = sys.executable if python == PEERS else "python3.12"  # NeMo and pyctcdecode do not install on ours
+    subprocess.run([base, "-m", "venv", python.parents[1]], check=True)
     pip, same_torch = [python, "-m", "pip"], f"torch=={torch.__version__.partition('+')[0]}"
     subprocess.run([*pip, "install", "--quiet", same_torch, "-r", HERE / requirements], check=True)
     frozen = subprocess.run([*pip, "freeze"], check=True, capture_output=True, text=True).stdout.split()

@@ -27,7 +27,8 @@ PARTS = {
 def rebuild(part, data):
     packages, scripts = PARTS[part]
     python = HERE / ".envs" / ("transformers" if packages == TRANSFORMERS else part) / "bin" / "python"
-    subprocess.run([sys.executable, "-m", "venv", python.parents[1]], check=True)
+    base = sys.executable if packages == TRANSFORMERS else "python3.12"  # the others do not install on ours
+    subprocess.run([base, "-m", "venv", python.parents[1]], check=True)
     for words in map(str.split, packages.split(";")):
         subprocess.run([python, "-m", "pip", "install", "--quiet", *words], check=True, cwd=HERE)
     paths = os.pathsep.join(map(str, HERE.parents[:2]))  # for the tests' helpers, and our reader of audio
