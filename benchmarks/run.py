@@ -1,7 +1,6 @@
 """Print the tables of docs/performance.md: every task on its own, and then each beside its peers.
 
 A part whose data is not given is left out. Each part is a script of its own, which may have more options.
-The part gpu runs only when named, and needs transformers installed.
 """
 
 import argparse
@@ -28,14 +27,13 @@ PARTS = {
     "mt5": "tagging.py {massive} --mt5-size",
     "generation": "generation.py",
     "bulk": "bulk.py",
-    "gpu": "gpu.py {massive} --compile",
 }
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     for name, meaning in DATA.items():
         parser.add_argument(f"--{name}", metavar="FILE", help=meaning)
-    parser.add_argument("--only", nargs="+", choices=list(PARTS), default=[part for part in PARTS if part != "gpu"])
+    parser.add_argument("--only", nargs="+", choices=list(PARTS), default=list(PARTS))
     args = parser.parse_args()
     given = {name: path for name in DATA if (path := getattr(args, name))}
     for part in args.only:

@@ -35,8 +35,6 @@ if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
     torch.set_num_threads(max(torch.get_num_threads() // int(workers), 1))
     os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())
 
-torch.backends.cudnn.allow_tf32 = False  # which would round a GPU's convolutions to 10 bits
-
 settings.register_profile(
     "quick", max_examples=25, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
 )

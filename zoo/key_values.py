@@ -61,8 +61,6 @@ class KeyValues:
 class Cache:
     """The keys and values of a whole decoder, by layer number. For inference only, as it is written in place."""
 
-    private = False  # only the decoder will look inside, so a faster stand-in may keep the contents elsewhere
-
     def __init__(self) -> None:
         self.own: defaultdict[int, KeyValues] = defaultdict(KeyValues)  # of the tokens fed so far
         self.memory: defaultdict[int, KeyValues] = defaultdict(KeyValues)  # of the encoder's output

@@ -61,14 +61,13 @@ def stacked(x: Tensor, count: int) -> Tensor:
     return F.pad(x, (0, 0, 0, -x.shape[1] % count)).unflatten(1, (-1, count)).flatten(2)
 
 
-def mel_filters(mels: int, fft_size: int, sample_rate: int, device: torch.device | None = None) -> Tensor:
+def mel_filters(mels: int, fft_size: int, sample_rate: int) -> Tensor:
     """[mels, bins]: triangles of equal area on Slaney's scale, which is linear to 1 kHz and logarithmic above."""
     step, top = math.log(6.4) / 27, sample_rate / 2
-    last = top * 0.015 if top < 1000 else 15 + math.log(top / 1000) / step
-    scale = torch.linspace(0, last, mels + 2, device=device).double()
+    scale = torch.linspace(0, top * 0.015 if top < 1000 else 15 + math.log(top / 1000) / step, mels + 2).double()
     edges = torch.where(scale < 15, scale / 0.015, 1000 * torch.exp(step * (scale - 15)))[:, None]  # in Hz
     low, peak, high = edges[:-2], edges[1:-1], edges[2:]
-    bins = torch.arange(fft_size // 2 + 1, device=device) * (sample_rate / fft_size)
+    bins = torch.arange(fft_size // 2 + 1) * (sample_rate / fft_size)
     triangles = torch.minimum((bins - low) / (peak - low), (high - bins) / (high - peak)).clamp(min=0)
     return (triangles * 2 / (high - low)).float()
 

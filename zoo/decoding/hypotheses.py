@@ -57,7 +57,7 @@ class Scorer:
         self, decode: Decode, memory: Tensor, memory_mask: Tensor, cache: Cache, temperature: float, pass_size: int
     ) -> None:
         self.decode, self.memory, self.memory_mask, self.cache = decode, memory, memory_mask, cache
-        self.temperature, self.pass_size, cache.private = temperature, pass_size, True
+        self.temperature, self.pass_size = temperature, pass_size
 
     def keep(self, rows: list[int]) -> None:
         self.memory, self.memory_mask = self.memory[rows], self.memory_mask[rows]
@@ -89,7 +89,7 @@ class Scorer:
         device = self.memory.device
         ids = torch.tensor([row + [0] * (width - len(row)) for row in rows], device=device)
         logits = self.decode(ids, self.memory, self.memory_mask, self.cache, torch.from_numpy(mask).to(device)).float()
-        log_probs = _on_host((logits if self.temperature == 1 else logits / self.temperature).log_softmax(-1))
+        log_probs = (logits if self.temperature == 1 else logits / self.temperature).log_softmax(-1).cpu().numpy()
         for path, row, _, end in spans:
             path.log_probs = log_probs[row, end - len(path.draft) - 1 : end]
 
@@ -104,8 +104,3 @@ class Scorer:
             for beam, slots in zip(beams, used, strict=True):
                 for path in beam:
                     path.slots = slots.searchsorted(path.slots)
-
-
-def _on_host(x: Tensor) -> np.ndarray:
-    """A GPU copies a large vocabulary's scores several times as fast into pinned memory."""
-    return (torch.empty(x.shape, pin_memory=True).copy_(x) if x.is_cuda else x.cpu()).numpy()

@@ -84,12 +84,11 @@ class LogMel(nn.Module):
     def forward(self, waveform: Tensor) -> Tensor:
         config, device = self.config, waveform.device
         window = torch.hann_window(config.window, device=device)
-        # They are made in float64, which Apple's GPUs lack. A CUDA graph cannot copy them from the CPU.
-        filters = mel_filters(config.mels, config.window, config.sample_rate, device if waveform.is_cuda else None)
+        filters = mel_filters(config.mels, config.window, config.sample_rate).to(device)
         with torch.autocast(device.type, enabled=False):
             spectra = torch.stft(waveform.float(), config.window, config.window_hop, window=window, return_complex=True)
             spectra = spectra.mT[:, :-1]  # [B, F, bins]
-            x = ((spectra.real.square() + spectra.imag.square()) @ filters.T.to(device)).clamp(min=1e-10).log10()
+            x = ((spectra.real.square() + spectra.imag.square()) @ filters.T).clamp(min=1e-10).log10()
         return (x.maximum(x.amax((1, 2), keepdim=True) - 8) + 4) / 4  # nothing is more than 80 dB below the peak
 
 

@@ -12,18 +12,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..errors import OptionError, reason
-from . import attention, cuda, float32, int8, onednn
-from .graphs import gibibytes
+from . import attention, float32, int8, onednn
 from .rounding import rounded
 from .tiles import TiledFeatureExtractor, TiledSubsampling
 from .training import pack_for_training
-from .twin import Packed, Twin, kind_of, substitute, untouched
+from .twin import Packed, Twin, kind_of, untouched
 
 __all__ = [
     "PRECISIONS",
     "checked_device",
     "checked_place",
-    "gibibytes",
     "kind_of",
     "pack",
     "pack_for_training",
@@ -70,18 +68,13 @@ def checked_device(device: str | torch.device) -> torch.device:
 @torch.inference_mode(False)
 @torch.no_grad()
 def pack[Model: nn.Module](model: Model, *, leave: Collection[nn.Module] = ()) -> Model:
-    """Speed up a model's inference on the device that it is on, in place, and put it in evaluation mode.
+    """Speed up a model's inference on the CPU, in place, and put it in evaluation mode.
 
     The model can still be used in every way. A layer whose weight is reached for runs slower until packed again.
     The weights of the modules in `leave`, shared ones and those in 8 bits stay as they are.
     """
     every = [module for _, module in model.eval().named_modules(remove_duplicate=False)]
-    weights = [weight for module in every for weight in vars(module)["_parameters"].values() if weight is not None]
-    if weights and all(map(cuda.on_gpu, weights)):
-        substitute(unpack(model), cuda.TWINS)
-        return model
-
-    uses = Counter(map(id, weights))
+    uses = Counter(id(weight) for module in every for weight in vars(module)["_parameters"].values())
     twins: list[type[Twin]] = [TiledFeatureExtractor, TiledSubsampling]
     twins += float32.TWINS + attention.TWINS if onednn.available() else []
     for module in model.modules():

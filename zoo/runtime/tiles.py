@@ -10,10 +10,9 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..layers import Conv1d, UtteranceNorm, length_mask
+from ..layers import Conv1d, UtteranceNorm
 from ..models.conformer import Subsampling
 from ..models.hubert import ConvBlock, FeatureExtractor
 from .onednn import linear_gelu
@@ -25,43 +24,20 @@ TILE_FRAMES, TILE_MEL_FRAMES = 80, 400
 _KNOWN = (nn.ModuleList, ConvBlock, Conv1d, UtteranceNorm, nn.LayerNorm, nn.GELU)
 
 
-def can_fold(extractor: FeatureExtractor) -> bool:
-    """Whether a frame depends on its own samples alone, once the first block's group norm is folded in."""
-    if not untouched(extractor.blocks.modules(), _KNOWN):
-        return False
-    first, *rest = blocks = list[Any](extractor.blocks)
-    foldable = first.layer_norm is None and type(first.activation) is nn.GELU
-    plain = all((block.conv.padding, block.conv.dilation) == ((0,), (1,)) for block in blocks)
-    return plain and (first.group_norm is None or foldable) and all(block.group_norm is None for block in rest)
-
-
-def folded(block: ConvBlock, waveform: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-    """For each utterance of [B, N], a weight [B, C, K] and a bias [B, C] that also do the first block's group norm.
-
-    The norm spans the whole utterance. But the convolution is linear, so each channel's mean and
-    variance follow from those of the input's windows.
-    """
-    conv, norm = block.conv, block.group_norm
-    assert norm is not None
-    # In float64, as a filter that rejects most of the signal leaves a small difference of large terms.
-    windows, filters = waveform.double().unfold(1, *conv.kernel_size, *conv.stride), conv.weight[:, 0].double()
-    frames = conv.output_lengths(lengths)
-    real, count = length_mask(frames, windows.shape[1])[:, :, None], frames.clamp(min=1)[:, None, None]
-    mean = (windows * real).sum(1, keepdim=True) / count  # [B, 1, K]
-    # One long product with so few outputs would leave most of a GPU idle.
-    parts = F.pad((windows - mean) * real, (0, 0, 0, -windows.shape[1] % 256)).unflatten(1, (-1, 256))
-    covariance = (parts.mT @ parts).sum(1) / count  # [B, K, K]
-    scale = norm.weight * torch.rsqrt((filters @ covariance * filters).sum(2) + norm.eps)  # [B, C]
-    bias = norm.bias - scale * (filters * mean).sum(2)  # the norm cancels the convolution's own bias
-    return (filters * scale[:, :, None]).to(waveform.dtype), bias.to(waveform.dtype)
-
-
 class TiledFeatureExtractor(Twin, FeatureExtractor):
     dtypes = (torch.float32, torch.float16, torch.bfloat16)
 
+    def _can_tile(self) -> bool:
+        if not untouched(self.blocks.modules(), _KNOWN):
+            return False
+        first, *rest = blocks = list[Any](self.blocks)
+        foldable = first.layer_norm is None and type(first.activation) is nn.GELU
+        plain = all((block.conv.padding, block.conv.dilation) == ((0,), (1,)) for block in blocks)
+        return plain and (first.group_norm is None or foldable) and all(block.group_norm is None for block in rest)
+
     def infer(self, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         hop, reach = self.hop, self.reach
-        if x.shape[1] < reach or not can_fold(self):
+        if x.shape[1] < reach or not self._can_tile():
             return FeatureExtractor.forward(self, x, lengths)
 
         blocks: list[Any] = list(self.blocks)
@@ -89,11 +65,26 @@ def _whole(tile: Tensor) -> Tensor:
 
 
 def _first_block(block: ConvBlock, utterance: Tensor) -> Callable[[Tensor], Tensor]:
-    """The first block, as a function of one tile [1, N, 1] of this utterance."""
-    if block.group_norm is None:
+    """The first block, as a function of one tile [1, N, 1] of this utterance.
+
+    Its group norm spans the whole utterance. But the convolution is linear, so each channel's mean and
+    variance follow from those of the input's windows, and the norm folds into the filter.
+    """
+    conv, norm = block.conv, block.group_norm
+    if norm is None:
         return lambda tile: block(tile, _whole(tile))[0]
-    (weight,), (bias,) = folded(block, utterance[None], _whole(utterance[None]))
-    return lambda tile: linear_gelu(tile[:, :, 0].unfold(1, *block.conv.kernel_size, *block.conv.stride), weight, bias)
+
+    (kernel,), (stride,) = conv.kernel_size, conv.stride
+    # In float64, as a filter that rejects most of the signal leaves a small difference of large terms.
+    windows = utterance.double().unfold(0, kernel, stride)  # [T, K]
+    filters = conv.weight[:, 0].double()  # [C, K]
+    mean = windows.mean(0)  # [K]
+    centred = windows - mean
+    covariance = centred.T @ centred / len(windows)  # [K, K]
+    scale = norm.weight * torch.rsqrt((filters @ covariance * filters).sum(1) + norm.eps)  # [C]
+    weight = (filters * scale[:, None]).to(utterance.dtype)
+    bias = (norm.bias - scale * (filters @ mean)).to(utterance.dtype)  # the norm cancels the convolution's own bias
+    return lambda tile: linear_gelu(tile[:, :, 0].unfold(1, kernel, stride), weight, bias)
 
 
 class TiledSubsampling(Twin, Subsampling):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..layers import DotProduct
 from . import onednn
-from .twin import Twin, substitute
+from .twin import Twin
 
 
 class _Product(torch.autograd.Function):
@@ -99,4 +99,6 @@ class QuickDotProduct(Twin, DotProduct):
 
 def pack_for_training(model: nn.Module) -> None:
     """Speed up a model's forward and backward passes on the CPU, in place. `unpack` undoes it."""
-    substitute(model, [QuickDropout, QuickDotProduct, *[TrainedLinear] * onednn.available()])
+    twins: list[type[Twin]] = [QuickDropout, QuickDotProduct, *[TrainedLinear] * onednn.available()]
+    for module in model.modules():
+        module.__class__ = next((twin for twin in twins if type(module) is twin.original()), type(module))

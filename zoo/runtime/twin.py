@@ -93,19 +93,12 @@ class Packed(Twin):
         return super().__getstate__()
 
 
-def substitute(model: nn.Module, twins: Iterable[type[Twin]]) -> None:
-    """Give each ordinary layer its twin's class, for twins that need no preparing."""
-    by_original = {twin.original(): twin for twin in twins}
-    for module in model.modules():
-        module.__class__ = by_original.get(type(module), type(module))
-
-
-def untouched(modules: Iterable[nn.Module], kinds: Container[type], *, any_gelu: bool = False) -> bool:
+def untouched(modules: Iterable[nn.Module], kinds: Container[type]) -> bool:
     """Whether a twin may fuse or split these modules' work: nobody has hooked or replaced any of them."""
     return all(
         kind_of(module) in kinds
         and not (module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__)
-        and (any_gelu or module.__dict__.get("approximate", "none") == "none")  # fused kernels have the exact one
+        and module.__dict__.get("approximate", "none") == "none"  # the exact GELU
         for module in modules
     )
 

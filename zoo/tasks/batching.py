@@ -17,7 +17,6 @@ from ..errors import AudioError
 
 Forward = Callable[[Tensor, Tensor], Sequence[Any]]
 """Samples [B, N] and their lengths [B] -> each row's output, or None where the model gives NaN."""
-Encode = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 # How far to read ahead for windows of like length. Memory is bounded by this, whatever the input.
 POOL_SECONDS, POOL_WINDOWS = 600, 1024
@@ -122,32 +121,28 @@ def read_ahead[Item](pools: Iterator[Item], inputs: Iterable[Audio]) -> Iterator
 
 
 def encode_in_groups(
-    encode: Encode, sources: Sequence[Tensor], max_padding: int, device: torch.device
+    encode: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]], sources: Sequence[Tensor], max_padding: int
 ) -> tuple[Tensor, Tensor]:
     """One memory [B, S, D] and its mask [B, S], from ids or samples that come longest first.
 
     A decoder gains from a large batch. An encoder on a CPU pays for all padding, so it gets groups of like length.
     """
-
-    def together(group: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        return encode(pad_sequence(list(group), batch_first=True).to(device), torch.tensor(list(map(len, group))))
-
-    if device.type != "cpu":
-        return together(sources)
     groups: list[list[Tensor]] = [[]]
     for source in sources:
         sizes = [len(row) for row in (*groups[-1], source)]
-        if len(sizes) * sizes[0] - sum(sizes) > max_padding:
+        if source.is_cpu and len(sizes) * sizes[0] - sum(sizes) > max_padding:
             groups.append([])
         groups[-1].append(source)
-    encoded = map(together, groups)
+    encoded = [encode(pad_sequence(group, batch_first=True), torch.tensor(list(map(len, group)))) for group in groups]
     memories, masks = ([row for part in parts for row in part] for parts in zip(*encoded, strict=True))
     return pad_sequence(memories, batch_first=True), pad_sequence(masks, batch_first=True)
 
 
-def encode_clips(encode: Encode, waveform: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+def encode_clips(
+    encode: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]], waveform: Tensor, lengths: Tensor
+) -> tuple[Tensor, Tensor]:
     clips = [row[:length] for row, length in zip(waveform, lengths.tolist(), strict=True)]
-    return encode_in_groups(encode, clips, MAX_PADDING, waveform.device)
+    return encode_in_groups(encode, clips, MAX_PADDING)
 
 
 def _length(window: Window) -> int:

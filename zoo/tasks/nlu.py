@@ -23,7 +23,7 @@ DEFAULT_MODEL = "nlu-en-fr"
 MAX_WORDS = 500
 # A model that miscounts shows it only at the end, where forcing the count would cost the intent.
 RESCUE_BEAM = 4
-PASS_SIZE, GPU_PASS_SIZE = 128, 1024  # most tags are OUTSIDE, so drafts pay even in a large batch
+PASS_SIZE = 128  # most tags are OUTSIDE, so drafts pay even in a large batch
 _ABBREVIATION = re.compile(r"(?<![^\W\d])[^\W\d]\.[^\W\d]$")  # a.m. and U.S. keep their last full stop
 
 
@@ -99,9 +99,8 @@ class NLU(T5Task[Annotation]):
         grammar = None if unconstrained else self._grammar()
         options, among = Options(beam=beam), None
         if isinstance(grammar, LabelGrammar):
-            pass_size = PASS_SIZE if self.device.type == "cpu" else GPU_PASS_SIZE
             # Valid outputs all have as many labels, so none should gain from being spelled in more pieces.
-            options = Options(beam=beam, length_penalty=0.0, rescue_beam=RESCUE_BEAM, pass_size=pass_size)
+            options = Options(beam=beam, length_penalty=0.0, rescue_beam=RESCUE_BEAM, pass_size=PASS_SIZE)
             among = grammar.among if beam == 1 else None  # a chosen beam ranks by the whole output layer
         return self._run(texts, partial(self._plan, grammar), partial(self._searched, options, among), beam, batch_size)
 

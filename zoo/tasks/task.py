@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .. import checkpoint, runtime
+from .. import checkpoint
 from ..audio import Audio
 from ..audio.windows import Windowing
 from ..errors import AudioError, CheckpointError, InputError, OptionError
@@ -23,7 +23,6 @@ from .batching import Batcher, Forward
 
 SILENCE = 2.0**-15  # one step of 16-bit audio
 MIN_SECONDS = 0.2
-SECONDS_PER_GIBIBYTE = 8  # of audio in a batch on a GPU, which fills up to a fifth of it
 KINDS: dict[type, str] = {
     CTC: "a speech model with a CTC head",
     Classifier: "a speech model with a classifier",
@@ -73,10 +72,7 @@ class SpeechTask[Result](AudioCalls[Result]):
     def _batching(self, device: torch.device, batch_size: int | None) -> tuple[float, int | None, float]:
         """`Batcher`'s budget in seconds, its batch size and its least fill."""
         # A CPU is at full speed from a few seconds of audio on, and pays for all padding. A GPU wants much more.
-        if device.type == "cpu":
-            return 30, batch_size, self.min_fill
-        seconds = max(120, SECONDS_PER_GIBIBYTE * runtime.gibibytes(device)) if device.type == "cuda" else 120
-        return seconds, batch_size, 0 if batch_size else 0.5
+        return (30, batch_size, self.min_fill) if device.type == "cpu" else (120, batch_size, 0 if batch_size else 0.5)
 
     def _windowing(self) -> Windowing:
         return self.windowing.within(self.max_seconds)

@@ -57,10 +57,6 @@ class TextTask[Result]:
     def each(self, texts: Iterable[Any]) -> Iterator[Result | TextError]:
         raise NotImplementedError
 
-    @property
-    def device(self) -> torch.device:
-        return next(self.model.parameters()).device
-
     def _run(
         self,
         texts: Iterable[Any],
@@ -92,7 +88,8 @@ class TextTask[Result]:
 
     @torch.inference_mode()
     def _search(self, searched: Searched, queries: Sequence[Query[Result]]) -> list[list[Hypothesis]]:
-        sources = [torch.tensor(query.source) for query in queries]
+        device = next(self.model.parameters()).device
+        sources = [torch.tensor(query.source, device=device) for query in queries]
         with evaluating(self.model):
             return searched(sources, [query.request for query in queries])
 
@@ -121,13 +118,13 @@ class T5Task[Result](TextTask[Result]):
     def _searched(
         self, options: Options, among: np.ndarray | None, sources: list[Tensor], requests: list[Request]
     ) -> list[list[Hypothesis]]:
-        model, device = self.model, self.device
+        model, device = self.model, sources[0].device
         output = model.output if among is None else runtime.some_outputs(model.output, torch.tensor(among).to(device))
 
         def decode(*inputs: Any) -> Tensor:
             return output(model.decode(*inputs))
 
-        memory, mask = encode_in_groups(model.encode, sources, MAX_PADDING, device)
+        memory, mask = encode_in_groups(model.encode, sources, MAX_PADDING)
         return search(decode, memory, mask, requests, model.config.end_id, options, among)
 
 

@@ -182,6 +182,6 @@ class TextTranslator(Translator, TextTask[Translation]):
             return Query(text, source, request, lambda found: direction.result(quoted(text), found[:1]))
 
         def searched(sources: list[Tensor], requests: list[Request]) -> list[list[Hypothesis]]:
-            return direction.search(*encode_in_groups(direction.encode, sources, MAX_PADDING, self.device), requests)
+            return direction.search(*encode_in_groups(direction.encode, sources, MAX_PADDING), requests)
 
         return self._run(texts, plan, searched, direction.options.beam, batch_size)
