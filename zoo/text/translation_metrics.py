@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..errors import OptionError
+from .language_metrics import folded
 
 UNSPACED = {"zh": "zh", "ja": "char", "th": "char", "km": "char", "lo": "char", "my": "char"}  # BLEU's tokenizers
 
@@ -25,7 +26,7 @@ def translation_scores(rows: Iterable[tuple[str, str, str]]) -> dict[str, Any]:
     languages = {}
     for language, pairs in sorted(by_language.items()):
         references, hypotheses = map(list, zip(*pairs, strict=True))
-        bleu = sacrebleu().BLEU(tokenize=UNSPACED.get(language.lower().replace("_", "-").partition("-")[0], "13a"))
+        bleu = sacrebleu().BLEU(tokenize=UNSPACED.get(folded(language).partition("-")[0], "13a"))
         languages[language] = {
             "bleu": bleu.corpus_score(hypotheses, [references]).score,
             "chrf": sacrebleu().CHRF().corpus_score(hypotheses, [references]).score,
