@@ -1,4 +1,4 @@
-"""Contenders in processes of their own. The peers have their own environment, with the same release of torch."""
+"""Contenders in processes of their own. The peers have their own environment, with our torch if they run on it."""
 
 import json
 import re
@@ -29,8 +29,9 @@ SHOWN = (
 def install_peers(python=PEERS, requirements="peers.txt"):
     base = sys.executable if python == PEERS else "python3.12"  # NeMo and pyctcdecode do not install on ours
     subprocess.run([base, "-m", "venv", python.parents[1]], check=True)
-    pip, same_torch = [python, "-m", "pip"], f"torch=={torch.__version__.partition('+')[0]}"
-    subprocess.run([*pip, "install", "--quiet", same_torch, "-r", HERE / requirements], check=True)
+    pip, pinned = [python, "-m", "pip"], "torch==" in (HERE / requirements).read_text()
+    same_torch = [] if pinned else [f"torch=={torch.__version__.partition('+')[0]}"]
+    subprocess.run([*pip, "install", "--quiet", *same_torch, "-r", HERE / requirements], check=True)
     frozen = subprocess.run([*pip, "freeze"], check=True, capture_output=True, text=True).stdout.split()
     print(*(line for line in frozen if line.partition("==")[0].replace("_", "-") in SHOWN), sep=", ")
 

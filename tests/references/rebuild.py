@@ -13,12 +13,13 @@ from pathlib import Path
 HERE = Path(__file__).parent.resolve()
 TORCH = f"torch=={version('torch').partition('+')[0]}"
 TRANSFORMERS = f"{TORCH} transformers==5.27.1 sentencepiece protobuf av"
-OLD_NEMO = f"{TORCH} -r old_nemo.txt; --no-build-isolation youtokentome"  # which does not say that it needs Cython
+NEMO = "torch==2.13.0 nemo_toolkit[asr]==2.7.3 sentencepiece==0.2.1"  # NeMo needs torch.jit.script, which 2.16 lacks
+OLD_NEMO = "torch==2.13.0 -r old_nemo.txt; --no-build-isolation youtokentome"  # which does not say that it needs Cython
 # Each part's packages, in which ; starts another call of pip, and its scripts.
 PARTS = {
     "transformers": (TRANSFORMERS, ["make_hubert.py", "make_t5.py", "make_whisper.py", "make_fitted.py transformers"]),
     "real": (TRANSFORMERS, ["make_t5.py --real", "make_whisper.py --real {data}/multilingual/fleurs"]),
-    "nemo": (f"{TORCH} nemo_toolkit[asr]==2.7.3 sentencepiece==0.2.1", ["make_nemo.py", "make_fitted.py nemo"]),
+    "nemo": (NEMO, ["make_nemo.py", "make_fitted.py nemo"]),
     "old-nemo": (OLD_NEMO, ["make_nemo.py", "make_fitted.py nemo"]),
     "kenlm": ("kenlm==0.3.0", ["make_ngram.py {data}/arpa"]),
 }
