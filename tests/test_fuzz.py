@@ -142,6 +142,14 @@ def test_checkpoints(source, tmp_path, data):
         assert use(folder) is not None
 
 
+@pytest.mark.parametrize("window", [1, 399])
+def test_an_odd_window_is_refused(tmp_path, window):
+    config = shutil.copytree(REFERENCES / "format_1_whisper", tmp_path / "model") / "config.json"
+    edit_json(config, model=json.loads(config.read_bytes())["model"] | {"window": window})
+    with pytest.raises(zoo.CheckpointError, match=r"config\.json.*window even"):
+        zoo.load(config.parent)
+
+
 @pytest.mark.parametrize("name", ["ctc", "langid", "slu"])
 @fuzzed
 @given(data=st.data())

@@ -54,8 +54,8 @@ class WhisperConfig:
 
     def __post_init__(self) -> None:
         sizes = (self.sample_rate, self.window_hop, self.mels, self.max_frames, self.encoder_depth, self.dim - 2)
-        if min(sizes) < 1 or not 0 < self.window <= 4 * self.window_hop:
-            raise ValueError("sizes must be positive, and the window no longer than four hops")
+        if min(sizes) < 1 or not 0 < self.window <= 4 * self.window_hop or self.window % 2:
+            raise ValueError("sizes must be positive, and the window even and no longer than four hops")
         if any(len(pair) != 2 for pair in self.alignment_heads):
             raise ValueError("each alignment head is a layer and a head")
         self.decoder()  # which checks the rest
