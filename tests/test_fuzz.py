@@ -150,6 +150,13 @@ def test_an_odd_window_is_refused(tmp_path, window):
         zoo.load(config.parent)
 
 
+def test_a_missing_task_token_is_named(tmp_path):
+    pieces = shutil.copytree(REFERENCES / "format_1_whisper", tmp_path / "model") / "pieces.json"
+    pieces.write_bytes(pieces.read_bytes().replace(b"<|transcribe|>", b"other"))
+    with pytest.raises(zoo.ZooError, match=r"lacks the token '<\|transcribe"):
+        use(pieces.parent)
+
+
 @pytest.mark.parametrize("name", ["ctc", "langid", "slu"])
 @fuzzed
 @given(data=st.data())

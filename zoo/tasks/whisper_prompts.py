@@ -1,5 +1,6 @@
 """Whisper's special tokens: how to ask it for a transcript, and what it says of a clip before any text."""
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,12 +31,15 @@ class Prompts:
             raise ZooError("this Whisper has no tokenizer; save it beside the model")
         self.model, self.tokenizer, self.ids = model, model.tokenizer, model.tokenizer.ids
         # Only a language's token has two or three letters between its marks.
-        codes = [token[2:-2] for token in self.tokenizer.special if token[2:-2].isalpha() and len(token) <= 7]
+        codes = [token[2:-2] for token in self.tokenizer.special if re.fullmatch(r"<\|[a-z]{2,3}\|>", token)]
         self.languages = tuple(codes) if model.config.multilingual else ("en",)
 
     def transcribe(self, language: str) -> tuple[int, ...]:
         task = (f"<|{language}|>", "<|transcribe|>") if self.model.config.multilingual else ()
-        return (self.model.config.start_id, *(self.ids[token] for token in (*task, "<|notimestamps|>")))
+        try:
+            return (self.model.config.start_id, *(self.ids[token] for token in (*task, "<|notimestamps|>")))
+        except KeyError as missing:
+            raise ZooError(f"this Whisper's tokenizer lacks the token {missing}") from None
 
     def constraint(self) -> Loopless:
         """Text and then the end token, less what the checkpoint suppresses."""
