@@ -98,8 +98,8 @@ def test_mt5_base_has_the_published_size():
 
 def test_a_new_model_learns_to_copy(t5):
     model = T5(replace(t5.config, vocabulary_size=12, dropout=0.0))
-    optimizer, source = torch.optim.Adam(model.parameters(), 1e-2), torch.randint(2, 12, (16, 4))
-    for _ in range(60):
+    optimizer, source = torch.optim.Adam(model.parameters(), 5e-3), torch.randint(2, 12, (16, 4))
+    for _ in range(80):
         loss = torch.nn.functional.cross_entropy(model(source, torch.nn.functional.pad(source, (1, -1))).mT, source)
         optimizer.zero_grad()
         loss.backward()

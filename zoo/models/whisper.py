@@ -11,11 +11,10 @@ An utterance gives the same output alone as in any batch.
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import cast
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn, sym_max, sym_min  # max and min that an exported graph keeps
+from torch import Tensor, nn
 
 from ..byte_pairs import BytePairTokenizer
 from ..layers import Attention, Conv1d, FeedForward, checked_layers, checked_lengths, length_mask, mel_filters
@@ -144,8 +143,7 @@ class WhisperEncoder(nn.Module):
 
         # One frame to spare, where it fits, keeps the spectrogram's mirrored edge from a clip that ends near it.
         waveform = waveform.masked_fill(~length_mask(lengths, samples), 0)
-        padded = cast(int, sym_min((size + 1) * self.hop, self.max_samples))
-        x = self.features(F.pad(waveform, (0, padded - samples)))
+        x = self.features(F.pad(waveform, (0, min((size + 1) * self.hop, self.max_samples) - samples)))
         x = x.narrow_copy(1, 0, 2 * size).to(self.positions.dtype)  # a view would tie an exported graph to short clips
         padding = ~length_mask(2 * heard, 2 * size)[:, :, None]
         for conv in self.convs:  # past its end a row must meet zeros, as it would alone
@@ -166,7 +164,7 @@ class WhisperEncoder(nn.Module):
     def size_for(self, samples: int, silence: int | None = None) -> int:
         """T, for a batch of this many samples."""
         size = (samples + self.hop - 1) // self.hop + self.config.tail + self._silence(silence)
-        return cast(int, sym_max(sym_min(size, self.config.max_frames), 1))
+        return max(min(size, self.config.max_frames), 1)
 
     def _silence(self, frames: int | None) -> int:
         return self.config.silence if frames is None else frames
