@@ -59,7 +59,7 @@ def librispeech(asr, data):
     rows = json_lines((data / "librispeech" / "manifest.jsonl").read_text())
     if not (SLOW or isinstance(asr.model, zoo.models.heads.CTC)):
         pytest.skip("to Whisper, each clip costs 30 s; set ZOO_TEST_SLOW")
-    rows = rows if isinstance(asr.model, zoo.models.heads.CTC) else rows[:48]
+    rows = rows[:: 1 if SLOW else 4] if isinstance(asr.model, zoo.models.heads.CTC) else rows[:48]
     paths = [data / "librispeech" / row["audio_filepath"] for row in rows]
     return paths, [row["text"] for row in rows], [result.text for result in asr(paths)]
 
@@ -68,12 +68,14 @@ def librispeech(asr, data):
 def test_librispeech_has_the_errors_that_transformers_has(asr, librispeech):
     _, references, texts = librispeech
     scores = error_rates(zip(references, texts, strict=True), case_only)
-    assert (scores.words, round(100 * scores.wer, 2), round(100 * scores.cer, 2)) == (1780, 6.18, 1.93)
+    expected = (1780, 6.18, 1.93) if SLOW else (463, 5.18, 1.55)
+    assert (scores.words, round(100 * scores.wer, 2), round(100 * scores.cer, 2)) == expected
 
 
 def test_librispeech_in_padded_batches(asr, librispeech):
     paths, _, texts = librispeech
-    assert [result.text for result in asr(paths[::-6], batch_size=8)] == texts[::-6]
+    step = -6 if SLOW else -3
+    assert [result.text for result in asr(paths[::step], batch_size=8)] == texts[::step]
 
 
 @slow
