@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from zoo import Segment
-from zoo.cli import results
+from zoo.cli import exit_status, results
 from zoo.cli.inputs import Inputs
 from zoo.cli.journal import Journal, Row
 from zoo.tasks.inputs import Input
@@ -198,3 +198,21 @@ class TestProcesses:
             process.stdout.close()
             assert process.stderr.read() == b""
         assert process.returncode == 141
+
+
+@pytest.mark.parametrize("instead", [None, ValueError])
+def test_ctrl_c_counts_when_a_library_hides_it(instead):
+    def command():
+        try:
+            signal.raise_signal(signal.SIGINT)
+        except KeyboardInterrupt:
+            if instead:
+                raise instead from None
+        return 0
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    try:
+        assert exit_status("zoo", command) == 130
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, before)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any, Literal, get_args, get_origin
 
-from zoo.cli import exit_status
+from zoo.cli import exit_status, heeding_ctrl_c
 
 from .options import described, flag, required
 from .settings import RECIPES, Settings, resolve
@@ -20,7 +20,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     def command() -> int:
         settings = resolve(recipe, preset, config, options)
-        from .run import run
+        with heeding_ctrl_c():
+            from .run import run
 
         logging.getLogger(__package__).setLevel(logging.INFO)
         run(recipe, settings, output)

@@ -3,10 +3,13 @@
 import gc
 import logging
 import os
+import signal
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
+from types import FrameType
 
 from ..errors import OptionError, ZooError, reason
 from .arguments import parse
@@ -32,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             from .listing import list_models
 
             return list_models(args)
-        with _no_collection():
+        with heeding_ctrl_c(), _no_collection():
             commands = import_module(f".{_HOMES.get(args.command, 'commands')}", __name__)  # imports torch
         return int(getattr(commands, args.command)(args))
 
@@ -43,7 +46,8 @@ def exit_status(program: str, command: Callable[[], int]) -> int:
     """Run a command, with one line on standard error for whatever the user can put right."""
     logging.basicConfig(format=f"{program}: %(message)s")
     try:
-        return command()
+        with heeding_ctrl_c():
+            return command()
     except ZooError as error:
         print(f"{program}: {error}", file=sys.stderr)
         return 2 if isinstance(error, OptionError) else 1
@@ -56,6 +60,27 @@ def exit_status(program: str, command: Callable[[], int]) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
+
+
+@contextmanager
+def heeding_ctrl_c() -> Iterator[None]:
+    """A block ends with `KeyboardInterrupt` even if a library swallows it or raises another, as torch may."""
+    usual, pressed = signal.getsignal(signal.SIGINT), threading.Event()
+    if not callable(usual) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def note(number: int, frame: FrameType | None) -> None:
+        pressed.set()
+        usual(number, frame)
+
+    signal.signal(signal.SIGINT, note)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, usual)
+        if pressed.is_set():
+            raise KeyboardInterrupt
 
 
 @contextmanager
