@@ -1,5 +1,6 @@
 """Commands over many inputs: stopped, run again, and shared out."""
 
+import contextlib
 import io
 import os
 import signal
@@ -8,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 
+import av
 import pytest
 from conftest import MT5, ORACLE, TEXT_A, TEXT_B, A, encode, json_lines, write_lines
 from filelock import FileLock
@@ -200,8 +202,15 @@ class TestProcesses:
         assert process.returncode == 141
 
 
+@pytest.fixture
+def ctrl_c():
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    yield
+    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+
+
 @pytest.mark.parametrize("instead", [None, ValueError])
-def test_ctrl_c_counts_when_a_library_hides_it(instead):
+def test_ctrl_c_counts_when_a_library_hides_it(ctrl_c, instead):
     def command():
         try:
             signal.raise_signal(signal.SIGINT)
@@ -210,9 +219,14 @@ def test_ctrl_c_counts_when_a_library_hides_it(instead):
                 raise instead from None
         return 0
 
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
-    try:
-        assert exit_status("zoo", command) == 130
-        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    finally:
-        signal.signal(signal.SIGINT, before)
+    assert exit_status("zoo", command) == 130
+
+
+def test_no_row_is_written_after_a_ctrl_c_that_the_decoder_hides(ctrl_c, zoo, monkeypatch):
+    def hiding(*inputs, open=av.open, **options):
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+        return open(*inputs, **options)
+
+    monkeypatch.setattr(av, "open", hiding)
+    assert zoo("transcribe", "a.wav", MODEL, status=130) == ("", "")

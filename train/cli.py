@@ -20,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     def command() -> int:
         settings = resolve(recipe, preset, config, options)
-        with heeding_ctrl_c():
+        with heeding_ctrl_c(at_once=False):
             from .run import run
 
         logging.getLogger(__package__).setLevel(logging.INFO)

@@ -35,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             from .listing import list_models
 
             return list_models(args)
-        with heeding_ctrl_c(), _no_collection():
+        with heeding_ctrl_c(at_once=False), _no_collection():
             commands = import_module(f".{_HOMES.get(args.command, 'commands')}", __name__)  # imports torch
         return int(getattr(commands, args.command)(args))
 
@@ -63,8 +63,11 @@ def exit_status(program: str, command: Callable[[], int]) -> int:
 
 
 @contextmanager
-def heeding_ctrl_c() -> Iterator[None]:
-    """A block ends with `KeyboardInterrupt` even if a library swallows it or raises another, as torch may."""
+def heeding_ctrl_c(*, at_once: bool = True) -> Iterator[None]:
+    """After Ctrl-C a block ends with `KeyboardInterrupt`, even if a library swallows it or raises another error.
+
+    Torch's import must not be stopped `at_once`, as its C++ may abort.
+    """
     usual, pressed = signal.getsignal(signal.SIGINT), threading.Event()
     if not callable(usual) or threading.current_thread() is not threading.main_thread():
         yield
@@ -72,7 +75,8 @@ def heeding_ctrl_c() -> Iterator[None]:
 
     def note(number: int, frame: FrameType | None) -> None:
         pressed.set()
-        usual(number, frame)
+        if at_once:
+            usual(number, frame)
 
     signal.signal(signal.SIGINT, note)
     try:

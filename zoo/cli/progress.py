@@ -1,6 +1,7 @@
 """A progress bar in seconds of audio, shown on a terminal only."""
 
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import islice
@@ -12,6 +13,8 @@ from ..errors import ZooError
 from ..tasks.inputs import Input
 
 MEASURED = 200  # for more recordings than this, the total is estimated from an even spread of them
+
+tqdm.set_lock(threading.RLock())  # its own is a semaphore, for which Python starts a process that warns after a kill
 
 
 def is_hidden() -> bool | None:

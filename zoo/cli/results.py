@@ -14,6 +14,7 @@ from ..checkpoint.cache import digest
 from ..checkpoint.files import replacing
 from ..errors import ZooError, reason
 from ..tasks.inputs import Input, expand, is_collection
+from . import heeding_ctrl_c
 from .inputs import Inputs
 from .jobs import Claim, Job
 from .journal import Row
@@ -47,7 +48,9 @@ def results(
             texts = {"texts": [item.text for item in good]} if with_texts else {}
             found = each([i.audio for i in good], progress=advance, batch_size=args.batch_size, **texts, **options)
             for item in items:
-                yield item.source, reported(item.audio if isinstance(item.audio, ZooError) else next(found))
+                with heeding_ctrl_c():  # PyAV drops one that comes while it reads
+                    outcome = item.audio if isinstance(item.audio, ZooError) else next(found)
+                yield item.source, reported(outcome)
 
 
 class Recordings:
