@@ -108,7 +108,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("manifest", nargs="?", help="English clips with transcripts; without it, only the sample")
     parser.add_argument("--rounds", type=int, default=1, help="more rounds give steadier medians")
-    parser.add_argument("--contenders", nargs="+", choices=list(ENGINES), default=list(ENGINES))
+    usual = [name for name in ENGINES if not name.endswith(("not packed", "batch 8"))]  # all together need over 24 GiB
+    parser.add_argument("--contenders", nargs="+", choices=list(ENGINES), default=usual)
     args = parser.parse_args()
     install_peers()
     print(f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}")
